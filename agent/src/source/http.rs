@@ -1,0 +1,176 @@
+//! The one HTTP client, and what its failures mean.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::header::RETRY_AFTER;
+use reqwest::{Client, ClientBuilder, NoProxy, Proxy, RequestBuilder, Response, StatusCode};
+use rustls::pki_types::CertificateDer;
+use url::Url;
+
+use super::retry::Fault;
+use super::{resolver, tls};
+
+/// How long a server may be silent when there is nobody else to ask.
+pub const IDLE: Duration = Duration::from_secs(30);
+
+/// Never proxied: loopback, and the link-local addresses and names of metadata services.
+pub const ALWAYS_DIRECT: [&str; 6] = [
+    "localhost",
+    "127.0.0.0/8",
+    "::1",
+    "169.254.0.0/16",
+    "fd00:ec2::254",
+    "metadata.google.internal",
+];
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Proxies {
+    pub http: Option<Url>,
+    pub https: Option<Url>,
+    /// Hosts, domains and address ranges that are reached directly.
+    pub bypass: Vec<String>,
+}
+
+impl Proxies {
+    /// From the usual variables, in either case.
+    pub fn from_environment() -> Self {
+        let variable = |name: &str| {
+            [name.to_owned(), name.to_uppercase()]
+                .into_iter()
+                .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+        };
+        let url = |name| {
+            let value = variable(name).or_else(|| variable("all_proxy"))?;
+            let scheme = if value.contains("://") { "" } else { "http://" };
+            Url::parse(&format!("{scheme}{value}")).ok()
+        };
+        let bypass = variable("no_proxy").into_iter();
+        Self {
+            http: url("http_proxy"),
+            https: url("https_proxy"),
+            bypass: bypass.chain(ALWAYS_DIRECT.map(String::from)).collect(),
+        }
+    }
+}
+
+/// A client that is built on first use, since a run that changes nothing needs none.
+#[derive(Clone)]
+pub struct Http(Arc<Lazy>);
+
+struct Lazy {
+    proxies: Proxies,
+    extra_authorities: Vec<CertificateDer<'static>>,
+    client: OnceLock<Client>,
+}
+
+impl Http {
+    pub fn new(proxies: Proxies, extra_authorities: Vec<CertificateDer<'static>>) -> Self {
+        Self(Arc::new(Lazy {
+            proxies,
+            extra_authorities,
+            client: OnceLock::new(),
+        }))
+    }
+
+    /// Uses the environment's proxies and the system's authorities.
+    pub fn from_environment() -> Self {
+        Self::new(Proxies::from_environment(), Vec::new())
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        if let Some(client) = self.0.client.get() {
+            return Ok(client.clone());
+        }
+        let client = self.build().context("cannot set up the HTTP client")?;
+        Ok(self.0.client.get_or_init(|| client).clone())
+    }
+
+    fn build(&self) -> Result<Client> {
+        let proxies = &self.0.proxies;
+        let bypass = NoProxy::from_string(&proxies.bypass.join(","));
+        let mut builder = direct(tls::public(&self.0.extra_authorities)?);
+        if let Some(url) = &proxies.http {
+            builder = builder.proxy(Proxy::http(url.clone())?.no_proxy(bypass.clone()));
+        }
+        if let Some(url) = &proxies.https {
+            builder = builder.proxy(Proxy::https(url.clone())?.no_proxy(bypass));
+        }
+        Ok(builder.build()?)
+    }
+}
+
+/// The start of every client: our resolver, the given trust and no proxy.
+pub fn direct(tls: rustls::ClientConfig) -> ClientBuilder {
+    Client::builder()
+        .user_agent(concat!("nodeboot/", env!("CARGO_PKG_VERSION")))
+        .no_proxy()
+        .referer(false)
+        .dns_resolver(resolver::WithoutNss)
+        .tls_backend_preconfigured(tls)
+}
+
+/// Sends a request and waits up to `idle` for its headers, whatever their status.
+pub async fn send(request: RequestBuilder, idle: Duration) -> Result<Response, Fault> {
+    unless_idle(idle, request.send()).await
+}
+
+pub(super) async fn unless_idle<T>(
+    idle: Duration,
+    step: impl Future<Output = reqwest::Result<T>>,
+) -> Result<T, Fault> {
+    match tokio::time::timeout(idle, step).await {
+        Ok(outcome) => outcome.map_err(classify),
+        Err(_) => Err(Fault::transient(anyhow!(
+            "the server was silent for {idle:.0?}"
+        ))),
+    }
+}
+
+/// Passes a 2xx response on. Any other becomes a fault, so that its body is never taken for data.
+pub fn success(response: Response) -> Result<Response, Fault> {
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
+    }
+    let cause = Refused(status).into();
+    let may_pass = matches!(status.as_u16(), 408 | 425 | 429)
+        || status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
+    Err(match may_pass {
+        true => Fault::Transient {
+            cause,
+            retry_after: retry_after(&response),
+        },
+        false => Fault::Permanent(cause),
+    })
+}
+
+/// The status of a response that was no success.
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {0}")]
+pub struct Refused(pub StatusCode);
+
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    text.parse().map(Duration::from_secs).ok().or_else(|| {
+        let date = httpdate::parse_http_date(text).ok()?;
+        date.duration_since(SystemTime::now()).ok()
+    })
+}
+
+fn classify(error: reqwest::Error) -> Fault {
+    // The URL may carry a signature, and callers name the location themselves.
+    let error = error.without_url();
+    let hopeless = error.is_builder() || error.is_redirect();
+    match tls::rejected_certificate(&error) {
+        Some(tls::Rejection::OutsideValidity) => Fault::transient(
+            anyhow!(error).context("the server's certificate is not valid now; check the clock"),
+        ),
+        Some(tls::Rejection::Untrusted) => {
+            Fault::permanent(anyhow!(error).context("the server's certificate is not trusted"))
+        }
+        None if hopeless => Fault::permanent(error),
+        None => Fault::transient(error),
+    }
+}

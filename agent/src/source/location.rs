@@ -1,0 +1,92 @@
+//! Where bytes come from.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use url::Url;
+
+/// A place to read from. `Display` and `Debug` leave out passwords and query strings.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Location {
+    Stdin,
+    Path(PathBuf),
+    Env(String),
+    Http(Url),
+}
+
+impl Location {
+    /// The full text, credentials included, which parses back to this location.
+    pub fn expose(&self) -> String {
+        match self {
+            Self::Http(url) => url.to_string(),
+            other => other.to_string(),
+        }
+    }
+}
+
+impl FromStr for Location {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() {
+            return Err("the location is empty".into());
+        }
+        if text == "-" {
+            return Ok(Self::Stdin);
+        }
+        if let Some(name) = text.strip_prefix("env:") {
+            return match name.is_empty() || name.contains(['=', '\0']) {
+                true => Err("expected a variable's name after `env:`".into()),
+                false => Ok(Self::Env(name.into())),
+            };
+        }
+        if text.starts_with(['/', '.']) || !text.contains("://") {
+            return Ok(Self::Path(text.into()));
+        }
+        let url = Url::parse(text).map_err(|cause| format!("not a valid URL: {cause}"))?;
+        match url.scheme() {
+            "http" | "https" => Ok(Self::Http(url)),
+            "file" => url
+                .to_file_path()
+                .map(Self::Path)
+                .map_err(|()| "a file URL needs an absolute path: file:///path".into()),
+            other => Err(format!("nodeboot cannot read `{other}://` locations")),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stdin => out.write_str("-"),
+            Self::Path(path) => path.display().fmt(out),
+            Self::Env(name) => write!(out, "env:{name}"),
+            Self::Http(url) => write!(out, "{}{}", url.origin().ascii_serialization(), url.path()),
+        }
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_in_a_url_are_not_shown() {
+        let text = "https://user:hunter2@[fd00::1]:8443/a/b?signature=hunter2";
+        let location: Location = text.parse().unwrap();
+        assert_eq!(location.to_string(), "https://[fd00::1]:8443/a/b");
+        assert_eq!(location.expose(), text);
+    }
+
+    #[test]
+    fn a_file_url_is_a_path() {
+        assert_eq!("file:///a%20b".parse(), Ok(Location::Path("/a b".into())));
+    }
+}

@@ -1,0 +1,128 @@
+//! Whom a TLS client trusts.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{
+    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore,
+    SignatureScheme, WantsVerifier,
+};
+
+/// The cryptography of every TLS client and server.
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but the alternative would be a second, far larger library"
+)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
+
+pub fn client_builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports the default versions")
+}
+
+/// The certificates in PEM text, of which there must be at least one.
+pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    let found: Vec<_> = CertificateDer::pem_slice_iter(pem)
+        .collect::<Result<_, _>>()
+        .ok()
+        .context("the PEM text is damaged")?;
+    ensure!(!found.is_empty(), "expected a PEM certificate");
+    Ok(found)
+}
+
+/// Trusts the system's authorities (or `SSL_CERT_FILE` and `SSL_CERT_DIR`), and `extra`.
+pub fn public(extra: &[CertificateDer<'static>]) -> Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if roots.is_empty() {
+        // A minimal image has no CA bundle until nodeboot installs one.
+        roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
+    }
+    for certificate in extra {
+        roots
+            .add(certificate.clone())
+            .context("an extra CA certificate is not valid")?;
+    }
+    Ok(client_builder()
+        .with_root_certificates(roots)
+        .with_no_client_auth())
+}
+
+/// Accepts any server. Only for fetching a CA that the caller then checks against a pin.
+pub fn unauthenticated() -> ClientConfig {
+    let algorithms = provider().signature_verification_algorithms;
+    client_builder()
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(AnyServer(algorithms)))
+        .with_no_client_auth()
+}
+
+#[derive(Debug)]
+struct AnyServer(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}
+
+pub(super) enum Rejection {
+    /// Passes once a wrong clock is set.
+    OutsideValidity,
+    Untrusted,
+}
+
+/// Why we rejected the server's certificate, if that is what `error` comes from.
+pub(super) fn rejected_certificate(error: &(dyn Error + 'static)) -> Option<Rejection> {
+    if let Some(rustls::Error::InvalidCertificate(reason)) = error.downcast_ref() {
+        return Some(match reason {
+            CertificateError::Expired
+            | CertificateError::ExpiredContext { .. }
+            | CertificateError::NotValidYet
+            | CertificateError::NotValidYetContext { .. } => Rejection::OutsideValidity,
+            _ => Rejection::Untrusted,
+        });
+    }
+    // An I/O error's `source` skips the error that it wraps.
+    match error.downcast_ref::<std::io::Error>() {
+        Some(io) => rejected_certificate(io.get_ref()?),
+        None => rejected_certificate(error.source()?),
+    }
+}
