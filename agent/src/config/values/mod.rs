@@ -1,0 +1,113 @@
+//! The small checked types that config sections are made of.
+
+mod digest;
+mod forms;
+mod mode;
+mod names;
+mod path;
+mod secret;
+mod span;
+mod urls;
+mod version;
+
+pub use digest::{Digest, Sha256, Sha512};
+pub use forms::{Arch, PerArch, ShortOrLong};
+pub use mode::Mode;
+pub use names::{DnsName, Line, Name, UnitName};
+pub use path::AbsolutePath;
+pub use secret::{Secret, Secrets};
+pub use span::Span;
+pub use urls::{HttpUrl, Source};
+pub use version::Version;
+
+/// Upstream settings that pass through untouched.
+pub type Fragment = serde_json::Map<String, serde_json::Value>;
+
+/// Reads, writes and describes a type as text, through its `FromStr` and its `Display` or the
+/// given function. `$schema` is the JSON Schema of that text.
+macro_rules! text_value {
+    ($type:ident, $schema:tt) => {
+        $crate::config::values::text_value!($type, $schema, ToString::to_string);
+    };
+    ($type:ident, $schema:tt, $write:expr) => {
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let text = <String as serde::Deserialize>::deserialize(input)?;
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.serialize_str(&$write(self))
+            }
+        }
+
+        impl schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!($schema)
+            }
+        }
+    };
+}
+pub(crate) use text_value;
+
+/// Declares a string that `$check`, a `fn(&str) -> Result<(), String>`, has accepted.
+macro_rules! checked_text {
+    ($(#[$doc:meta])* $type:ident, $check:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $type(String);
+
+        impl std::str::FromStr for $type {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                let check: fn(&str) -> Result<(), String> = $check;
+                check(text).map(|()| Self(text.to_owned()))
+            }
+        }
+
+        impl std::ops::Deref for $type {
+            type Target = str;
+
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.0.fmt(out)
+            }
+        }
+
+        $crate::config::values::text_value!($type, {"type": "string"});
+    };
+}
+pub(crate) use checked_text;
+
+/// For checks: `Ok` if `holds`, and otherwise "`text` is not `what`".
+pub fn expect(holds: bool, text: &str, what: &str) -> Result<(), String> {
+    match holds {
+        true => Ok(()),
+        false => Err(format!("{} is not {what}", quoted(text))),
+    }
+}
+
+/// Text from outside, made safe and short enough for a message.
+pub fn quoted(text: &str) -> String {
+    let shown: String = text.chars().take(80).collect();
+    let more = if shown.len() < text.len() { "..." } else { "" };
+    format!("`{}{more}`", shown.escape_debug())
+}
+
+/// Whether `text` has 1 to `longest` characters, all ASCII letters, digits or one of `others`.
+pub fn made_of(text: &str, others: &str, longest: usize) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || others.contains(c);
+    (1..=longest).contains(&text.len()) && text.chars().all(allowed)
+}

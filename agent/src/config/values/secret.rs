@@ -1,0 +1,56 @@
+//! Text that a config holds, or only points to.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ShortOrLong, Source};
+
+/// The text itself, or `{from: LOCATION}`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Secret(ShortOrLong<String, Reference>);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Reference {
+    /// An absolute path on the node, `env:NAME` or a URL.
+    from: Source,
+}
+
+impl Secret {
+    pub fn inline(&self) -> Option<&str> {
+        match &self.0 {
+            ShortOrLong::Short(text) => Some(text),
+            ShortOrLong::Long(_) => None,
+        }
+    }
+
+    pub fn reference(&self) -> Option<&Source> {
+        match &self.0 {
+            ShortOrLong::Short(_) => None,
+            ShortOrLong::Long(reference) => Some(&reference.from),
+        }
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Secret")
+    }
+}
+
+/// What a config's references led to.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Secrets(pub BTreeMap<Source, Vec<u8>>);
+
+impl Secrets {
+    /// The value, or `None` for a reference that was not read, as under `validate`.
+    pub fn get<'a>(&'a self, secret: &'a Secret) -> Option<&'a [u8]> {
+        match &secret.0 {
+            ShortOrLong::Short(text) => Some(text.as_bytes()),
+            ShortOrLong::Long(reference) => self.0.get(&reference.from).map(Vec::as_slice),
+        }
+    }
+}

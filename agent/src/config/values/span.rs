@@ -1,0 +1,42 @@
+//! A length of time.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::{quoted, text_value};
+
+/// Far below what would overflow a clock.
+const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// A length of time above zero, written like `20s`, `10m` or `1h30m`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span(pub Duration);
+
+text_value!(Span, {"type": "string", "examples": ["20s", "10m"]});
+
+impl Span {
+    pub const fn seconds(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
+    }
+}
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match humantime::parse_duration(text) {
+            Ok(length) if !length.is_zero() && length <= LONGEST => Ok(Self(length)),
+            _ => Err(format!(
+                "{} is not a duration above zero, such as `20s` or `10m`",
+                quoted(text)
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(out)
+    }
+}

@@ -1,0 +1,59 @@
+//! Locations and URLs in a config.
+
+use std::fmt;
+use std::str::FromStr;
+
+use url::Url;
+
+use super::text_value;
+use crate::source::Location;
+
+/// A location that means the same wherever nodeboot runs: no relative path, no standard input.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source(pub Location);
+
+text_value!(Source, {"type": "string"}, |source: &Source| source.0.expose());
+
+impl FromStr for Source {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            Location::Path(path) if path.is_relative() => {
+                Err("expected a URL or an absolute path, not a relative one".into())
+            }
+            Location::Stdin => Err("standard input cannot be used here".into()),
+            location => Ok(Self(location)),
+        }
+    }
+}
+
+/// An `http` or `https` URL. `Debug` leaves out its credentials.
+#[derive(Clone, PartialEq, Eq)]
+pub struct HttpUrl(pub Url);
+
+text_value!(HttpUrl, {"type": "string", "pattern": "^https?://"}, HttpUrl::trimmed);
+
+impl HttpUrl {
+    /// The full text without a trailing slash, as most programs want a base URL.
+    pub fn trimmed(&self) -> String {
+        self.0.as_str().trim_end_matches('/').to_owned()
+    }
+}
+
+impl FromStr for HttpUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            Location::Http(url) => Ok(Self(url)),
+            _ => Err("expected a URL that starts with http:// or https://".into()),
+        }
+    }
+}
+
+impl fmt::Debug for HttpUrl {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Location::Http(self.0.clone()).fmt(out)
+    }
+}
