@@ -1,0 +1,241 @@
+//! The command line.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+
+use crate::cache::Cache;
+use crate::guest::{self, container};
+use crate::host::run_dir::RunDir;
+use crate::host::sandbox::{self, Supervisor};
+use crate::host::{binary, requirements};
+use crate::lab::Lab;
+use crate::scenarios::{self, SCENARIOS, Scenario, Suite};
+
+/// Runs nodeboot in guests with real systemd, containerd and Kubernetes.
+#[derive(Parser)]
+#[command(bin_name = "cargo lab")]
+struct Cli {
+    /// Where the lab keeps its cache, its guests' disks and the logs of failures
+    #[arg(
+        long,
+        global = true,
+        env = "NODEBOOT_LAB_HOME",
+        default_value = "/var/cache/nodeboot-lab"
+    )]
+    home: PathBuf,
+    /// The nodeboot to test, in place of a fresh static release build
+    #[arg(long, global = true, env = "NODEBOOT_BINARY")]
+    binary: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the scenarios
+    List,
+    /// Run the core scenarios, or those named
+    Test {
+        #[arg(value_name = "SCENARIO", value_parser = scenarios::find)]
+        scenarios: Vec<&'static Scenario>,
+        /// Run the extended scenarios too
+        #[arg(long, conflicts_with = "scenarios")]
+        all: bool,
+        /// Stop at the first failure, and leave its guests up
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Open a shell, or run a command, in a guest that --keep left up
+    Enter {
+        guest: String,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// Run kubectl against the cluster that --keep left up
+    #[command(disable_help_flag = true)]
+    Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Remove the guests that --keep left up
+    Down,
+    #[command(hide = true)]
+    Sandbox {
+        run: PathBuf,
+        story: String,
+        keep: Keep,
+    },
+    #[command(hide = true)]
+    ContainerInit { dir: PathBuf },
+    #[command(hide = true)]
+    ContainerExec { dir: PathBuf, script: String },
+}
+
+/// When a story's guests stay up.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Keep {
+    Never,
+    OnFailure,
+    Always,
+}
+
+pub fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Returns whether everything passed.
+fn run(cli: Cli) -> Result<bool> {
+    let home = &std::path::absolute(&cli.home)?;
+    match cli.command {
+        Command::List => {
+            for Scenario {
+                name, suite, shows, ..
+            } in SCENARIOS
+            {
+                println!(
+                    "{name:<16}{:<10}{shows}",
+                    format!("{suite:?}").to_lowercase()
+                );
+            }
+            Ok(true)
+        }
+        Command::Test {
+            mut scenarios,
+            all,
+            keep,
+        } => {
+            if scenarios.is_empty() {
+                scenarios.extend(
+                    SCENARIOS
+                        .iter()
+                        .filter(|scenario| all || scenario.suite == Suite::Core),
+                );
+            }
+            test(&supervisor(home, cli.binary, keep)?, &scenarios, keep)
+        }
+        Command::Enter { guest, command } => {
+            let run = kept(home)?;
+            let shell = guest::kept_shell(&run.guest(&guest), &command)
+                .with_context(|| format!("no guest named {guest} is up"))?;
+            Err(sandbox::enter(&run)?.args(shell).exec().into())
+        }
+        Command::Kubectl { arguments } => {
+            let run = kept(home)?;
+            ensure!(run.kubectl().exists(), "the kept guests have no cluster");
+            Err(sandbox::enter(&run)?
+                .arg(run.kubectl())
+                .args(arguments)
+                .exec()
+                .into())
+        }
+        Command::Down => {
+            requirements::become_root(None)?;
+            match sandbox::kept(home)? {
+                Some(run) => sandbox::take_down(home, run)?,
+                None => println!("No guests are up."),
+            }
+            Ok(true)
+        }
+        Command::Sandbox { run, story, keep } => tell(
+            home,
+            &cli.binary.context("no binary to test")?,
+            &run,
+            &story,
+            keep,
+        ),
+        Command::ContainerInit { dir } => match container::init(&dir)? {},
+        Command::ContainerExec { dir, script } => match container::exec(&dir, &script)? {},
+    }
+}
+
+/// Gets the binary as the invoking user, then becomes root and prepares the host.
+fn supervisor(home: &Path, binary: Option<PathBuf>, will_keep: bool) -> Result<Supervisor> {
+    requirements::check_platform()?;
+    let binary = match binary {
+        Some(path) => path
+            .canonicalize()
+            .with_context(|| format!("cannot find {}", path.display()))?,
+        None => binary::build_release()?,
+    };
+    requirements::become_root(Some(&binary))?;
+    requirements::prepare(home)?;
+    ensure!(
+        !will_keep || sandbox::kept(home)?.is_none(),
+        "guests from an earlier --keep are still up: remove them with `cargo lab down`"
+    );
+    Supervisor::new(home, &binary)
+}
+
+fn kept(home: &Path) -> Result<RunDir> {
+    requirements::become_root(None)?;
+    sandbox::kept(home)?.context("no guests are up: start some with `cargo lab demo --keep`")
+}
+
+fn test(supervisor: &Supervisor, scenarios: &[&Scenario], keep: bool) -> Result<bool> {
+    let (mut passed, mut failed) = (0, Vec::new());
+    for Scenario { name, .. } in scenarios {
+        println!("scenario {name}");
+        let start = Instant::now();
+        let ok = supervisor.run(&[name, if keep { "on-failure" } else { "never" }])?;
+        let verdict = if ok { "ok" } else { "FAILED" };
+        println!(
+            "scenario {name} ... {verdict} ({} s)\n",
+            start.elapsed().as_secs()
+        );
+        if ok {
+            passed += 1;
+        } else {
+            failed.push(*name);
+            if keep {
+                break;
+            }
+        }
+    }
+    if !failed.is_empty() {
+        println!("failed: {}", failed.join(", "));
+    }
+    println!("{passed} passed, {} failed", failed.len());
+    Ok(failed.is_empty())
+}
+
+/// Runs one story, inside its sandbox.
+fn tell(home: &Path, binary: &Path, run: &Path, name: &str, keep: Keep) -> Result<bool> {
+    let story = scenarios::story(name)?;
+    // Guests' unprivileged users must be able to read what the lab makes for them.
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+    let cache = Cache::open(&home.join("cache"))?;
+    sandbox::isolate()?;
+    let lab = Lab::new(RunDir::open(run)?, cache, binary)?;
+    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| story(&lab)))
+        .unwrap_or_else(|_| Err(anyhow::anyhow!("the scenario panicked")));
+    if let Err(error) = &result {
+        if let Err(error) = lab.dump_logs(&home.join("failures").join(name)) {
+            eprintln!("cannot save the guests' logs: {error:#}");
+        }
+        eprintln!("\nerror: {error:#}");
+    }
+    if keep == Keep::Always || (keep == Keep::OnFailure && result.is_err()) {
+        println!("\nThe guests stay up:");
+        if lab.run.kubectl().exists() {
+            println!("  cargo lab kubectl get nodes");
+        }
+        for guest in lab.guests() {
+            println!("  cargo lab enter {}", guest.name());
+        }
+        println!("  cargo lab down");
+        sandbox::linger(&lab.run, result.is_ok())?;
+    }
+    Ok(result.is_ok())
+}

@@ -1,0 +1,360 @@
+//! A machine in the lab, of either tier.
+
+pub(crate) mod container;
+mod mounts;
+pub mod vm;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::files;
+use crate::network::{self, Address, Network, Port};
+use crate::process::{Outcome, Run, quote};
+use crate::wait::wait_for;
+
+/// Ends a command that would never end.
+const COMMAND_SECONDS: u32 = 600;
+/// In a guest's folder: the words that run a script in it, for `cargo lab enter`.
+const SHELL_FILE: &str = "shell.json";
+
+/// What differs between the tiers.
+pub(crate) trait Machine: Send + Sync {
+    /// Starts the machine and plugs it into `port`. Killing the returned process cuts its power.
+    fn power_on(&self, name: &str, address: Address, port: Port) -> Result<Child>;
+    /// Frees what the machine held, once its process has ended.
+    fn release(&self) -> Result<()>;
+    /// The program and arguments that run one more argument as a shell script in the machine.
+    fn shell(&self, address: Address) -> Vec<String>;
+}
+
+/// A handle on a guest. Clones, and other threads, refer to the same one.
+#[derive(Clone)]
+pub struct Guest(Arc<Shared>);
+
+struct Shared {
+    name: String,
+    dir: PathBuf,
+    port: Port,
+    machine: Box<dyn Machine>,
+    network: Arc<Network>,
+    nodeboot: PathBuf,
+    state: Mutex<State>,
+}
+
+struct State {
+    address: Address,
+    process: Option<Child>,
+    partitioned: bool,
+}
+
+impl Guest {
+    pub(crate) fn new(
+        name: &str,
+        dir: PathBuf,
+        machine: impl Machine + 'static,
+        network: Arc<Network>,
+        nodeboot: &Path,
+    ) -> Result<Self> {
+        let address = network.allocate()?;
+        Ok(Self(Arc::new(Shared {
+            name: name.to_owned(),
+            dir,
+            port: Port::of_first(address),
+            machine: Box::new(machine),
+            network,
+            nodeboot: nodeboot.to_owned(),
+            state: Mutex::new(State {
+                address,
+                process: None,
+                partitioned: false,
+            }),
+        })))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap()
+    }
+
+    /// Also its host name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn address(&self) -> Address {
+        self.state().address
+    }
+
+    /// The range that the lab routes to this guest, whatever its address.
+    pub fn pod_cidr(&self) -> String {
+        self.0.port.pod_cidr()
+    }
+
+    pub fn pod_cidr_v6(&self) -> String {
+        self.0.port.pod_cidr_v6()
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.state()
+            .process
+            .as_mut()
+            .is_some_and(|process| matches!(process.try_wait(), Ok(None)))
+    }
+
+    /// Powers the guest on, and waits for its network but not for its services.
+    pub fn boot(&self) -> Result<()> {
+        let Shared {
+            name,
+            dir,
+            port,
+            machine,
+            ..
+        } = &*self.0;
+        ensure!(!self.is_on(), "{name} is already on");
+        self.cut_power()?;
+        let blank = !disk(dir).exists();
+        let address = self.address();
+        let process = machine
+            .power_on(name, address, *port)
+            .with_context(|| format!("cannot start {name}"))?;
+        self.state().process = Some(process);
+        files::write(
+            dir.join(SHELL_FILE),
+            serde_json::to_vec(&machine.shell(address))?,
+        )?;
+        port.route_pods_to(address)?;
+        let booted = "systemctl is-active basic.target; [[ $(ip -4 route) = *default* && $(ip -6 route) = *default* ]]";
+        wait_for(&format!("{name} has booted"), 400, || {
+            if self.is_on() {
+                self.run(booted).map(drop)
+            } else {
+                Ok(())
+            }
+        })?;
+        ensure!(
+            self.is_on(),
+            "{name} stopped while booting: {}",
+            files::read(console(dir))?
+        );
+        if blank {
+            self.upload(&self.0.nodeboot, "/usr/local/bin/nodeboot")?;
+        }
+        if self.state().partitioned {
+            port.set_connected(false)?;
+        }
+        Ok(())
+    }
+
+    /// Stops everything in the guest at once, without a word to its peers. Its disk stays.
+    pub fn cut_power(&self) -> Result<()> {
+        let Some(mut process) = self.state().process.take() else {
+            return Ok(());
+        };
+        // Unplugged first, or the kernel would close a container's connections politely.
+        // The device is gone already if the guest turned itself off.
+        let _ = network::ip(&format!("link delete {}", self.0.port.device()));
+        process.kill()?;
+        process.wait()?;
+        self.0.machine.release()
+    }
+
+    /// Shuts down in good order, and boots again.
+    pub fn reboot(&self) -> Result<()> {
+        self.shut_down()?;
+        self.boot()
+    }
+
+    pub fn shut_down(&self) -> Result<()> {
+        // The shutdown may end the command before it has answered.
+        let answer = self.try_run("systemctl --no-block poweroff")?;
+        wait_for(&format!("{} is off", self.name()), 300, || {
+            ensure!(!self.is_on(), "systemctl said {answer:?}");
+            Ok(())
+        })?;
+        self.cut_power()
+    }
+
+    /// Cuts the power and replaces the disk with a blank one. `boot` starts the guest again.
+    pub fn blank_disk(&self) -> Result<()> {
+        self.cut_power()?;
+        files::remove_dir(disk(&self.0.dir))
+    }
+
+    /// Cuts the power and gives the guest a new address. `boot` starts it again.
+    pub fn readdress(&self) -> Result<Address> {
+        self.cut_power()?;
+        let address = self.0.network.allocate()?;
+        self.state().address = address;
+        Ok(address)
+    }
+
+    /// Silently drops all the guest's traffic until `heal`. Commands still reach a container.
+    pub fn partition(&self) -> Result<()> {
+        self.set_partitioned(true)
+    }
+
+    pub fn heal(&self) -> Result<()> {
+        self.set_partitioned(false)
+    }
+
+    fn set_partitioned(&self, partitioned: bool) -> Result<()> {
+        self.state().partitioned = partitioned;
+        if self.is_on() {
+            self.0.port.set_connected(!partitioned)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A command that runs `script` as root in the guest, with bash's `-euo pipefail`.
+    ///
+    /// Start what should outlive the script with `systemd-run`.
+    pub fn command(&self, script: &str) -> Result<Command> {
+        ensure!(self.is_on(), "{} is off", self.name());
+        let shell = self.0.machine.shell(self.address());
+        let mut command = Command::new(&shell[0]);
+        command.args(&shell[1..]);
+        command.arg(format!(
+            "exec timeout -vk 5 {COMMAND_SECONDS} bash -euo pipefail -c {}",
+            quote(script)
+        ));
+        Ok(command)
+    }
+
+    /// Runs a script, however that turns out.
+    pub fn try_run(&self, script: &str) -> Result<Outcome> {
+        self.command(script)?.outcome()
+    }
+
+    /// Runs a script that must succeed, and returns its output without the last line break.
+    pub fn run(&self, script: &str) -> Result<String> {
+        self.try_run(script)?.success(&self.describe(script))
+    }
+
+    /// Like `run`, with a file of the host on standard input.
+    pub fn run_with_file(&self, script: &str, input: &Path) -> Result<String> {
+        self.command(script)?
+            .stdin(files::open(input)?)
+            .outcome()?
+            .success(&self.describe(script))
+    }
+
+    /// Runs a script, and fails unless it prints `expected`.
+    pub fn expect(&self, script: &str, expected: &str) -> Result<()> {
+        let output = self.run(script)?;
+        ensure!(
+            output == expected,
+            "{} printed {output:?}, not {expected:?}",
+            self.describe(script)
+        );
+        Ok(())
+    }
+
+    /// Runs a script until it succeeds.
+    pub fn wait_for(&self, what: &str, seconds: u64, script: &str) -> Result<String> {
+        wait_for(what, seconds, || self.run(script))
+    }
+
+    fn describe(&self, script: &str) -> String {
+        format!("on {}, `{script}`", self.name())
+    }
+
+    pub fn read(&self, path: &str) -> Result<String> {
+        let script = format!("cat {}", quote(path));
+        let outcome = self.try_run(&script)?;
+        let content = outcome.stdout.clone();
+        outcome.success(&self.describe(&script)).map(|_| content)
+    }
+
+    /// Writes a file with mode 0644, making its folder if need be.
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) -> Result<()> {
+        let script = install(path, 0o644);
+        self.command(&script)?
+            .feed(content.as_ref())?
+            .success(&self.describe(&script))
+            .map(drop)
+    }
+
+    /// Copies a file or folder of the host into the guest, with its modes.
+    pub fn upload(&self, from: &Path, to: &str) -> Result<()> {
+        use std::os::unix::fs::PermissionsExt;
+        let metadata = files::open(from)?.metadata()?;
+        if metadata.is_file() {
+            return self
+                .run_with_file(&install(to, metadata.permissions().mode() & 0o777), from)
+                .map(drop);
+        }
+        let archive = Command::new("tar").arg("-cC").arg(from).arg(".").output()?;
+        ensure!(
+            archive.status.success(),
+            "cannot archive {}",
+            from.display()
+        );
+        let script = format!("mkdir -p {0}; tar -xC {0}", quote(to));
+        self.command(&script)?
+            .feed(&archive.stdout)?
+            .success(&self.describe(&script))
+            .map(drop)
+    }
+
+    /// Changes each time that systemd starts the unit.
+    pub fn invocation(&self, unit: &str) -> Result<String> {
+        let id = self.run(&format!(
+            "systemctl show --value -p InvocationID {}",
+            quote(unit)
+        ))?;
+        ensure!(!id.is_empty(), "{unit} is not running on {}", self.name());
+        Ok(id)
+    }
+
+    /// How often systemd has started the unit since the guest booted.
+    pub fn starts(&self, unit: &str) -> Result<usize> {
+        let ids = self.run(&format!(
+            "journalctl --sync; journalctl -b -o cat --output-fields=INVOCATION_ID _PID=1 UNIT={}",
+            quote(unit)
+        ))?;
+        Ok(ids
+            .split_whitespace()
+            .collect::<std::collections::HashSet<_>>()
+            .len())
+    }
+
+    /// Whatever may explain a failure: the console, pods' logs, the journal and failed units.
+    pub(crate) fn logs(&self) -> String {
+        let console = files::read(console(&self.0.dir)).unwrap_or_default();
+        let script = "tail -vn 100 /var/log/pods/*/*/*.log 2>/dev/null || true
+            journalctl --no-pager --no-hostname -o short-precise; systemctl --failed --no-legend";
+        console
+            + &self
+                .run(script)
+                .unwrap_or_else(|error| format!("no journal: {error:#}"))
+    }
+}
+
+/// The folder that holds all that a guest remembers over a reboot.
+fn disk(guest_dir: &Path) -> PathBuf {
+    guest_dir.join("disk")
+}
+
+fn console(guest_dir: &Path) -> PathBuf {
+    guest_dir.join("console.log")
+}
+
+fn install(path: &str, mode: u32) -> String {
+    format!("install -D -m {mode:o} <(cat) {}", quote(path))
+}
+
+/// The words that run `command`, or else a login shell, in a guest of a kept sandbox.
+pub(crate) fn kept_shell(guest_dir: &Path, command: &[String]) -> Result<Vec<OsString>> {
+    let mut words: Vec<String> = serde_json::from_str(&files::read(guest_dir.join(SHELL_FILE))?)?;
+    let quoted: Vec<_> = command.iter().map(|word| quote(word)).collect();
+    words.push(if command.is_empty() {
+        "exec bash -il".into()
+    } else {
+        quoted.join(" ")
+    });
+    Ok(words.into_iter().map(OsString::from).collect())
+}

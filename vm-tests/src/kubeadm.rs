@@ -1,0 +1,164 @@
+//! A control plane made by kubeadm, with no help from nodeboot, for workers to join.
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::guest::Guest;
+use crate::kubectl::Kubectl;
+use crate::lab::Lab;
+use crate::payload::{Containerd, Image, KUBERNETES, REGISTRY};
+use crate::wait::in_parallel;
+
+const TOKEN: &str = "labtok.0123456789abcdef";
+
+/// How a worker comes to trust the cluster.
+#[derive(Clone, Copy)]
+pub enum Trust {
+    PinnedHash,
+    InlineCertificate,
+}
+
+pub struct ControlPlane {
+    pub guest: Guest,
+    pub kubectl: Kubectl,
+    ca_certificate: String,
+    ca_sha256: String,
+}
+
+impl ControlPlane {
+    /// Fetches what `start` needs, if the cache lacks it.
+    pub fn prepare(lab: &Lab) -> Result<()> {
+        lab.payload.images(&images()).map(drop)
+    }
+
+    pub fn start(lab: &Lab) -> Result<Self> {
+        let guest = lab.boot("control")?;
+        let runtime = lab.payload.runtime(Containerd::V1)?.bin;
+        let kubernetes = lab.payload.kubernetes(KUBERNETES)?;
+        for program in [
+            "containerd",
+            "containerd-shim-runc-v2",
+            "ctr",
+            "runc",
+            "etcd",
+        ] {
+            guest.upload(&runtime.join(program), &format!("/usr/local/bin/{program}"))?;
+        }
+        for program in ["kubeadm", "kubelet"] {
+            guest.upload(
+                &kubernetes.join(program),
+                &format!("/usr/local/bin/{program}"),
+            )?;
+        }
+        guest.upload(
+            &lab.payload.cni_plugins()?.join("loopback"),
+            "/opt/cni/bin/loopback",
+        )?;
+        for (path, content) in [
+            (
+                "/etc/containerd/config.toml",
+                include_str!("../guest-files/kubeadm/containerd.toml"),
+            ),
+            (
+                "/etc/cni/net.d/10-loopback.conflist",
+                include_str!("../guest-files/kubeadm/loopback.conflist"),
+            ),
+            (
+                "/etc/systemd/system/containerd.service",
+                include_str!("../guest-files/kubeadm/containerd.service"),
+            ),
+            (
+                "/etc/systemd/system/etcd.service",
+                include_str!("../guest-files/kubeadm/etcd.service"),
+            ),
+            (
+                "/etc/systemd/system/kubelet.service",
+                include_str!("../guest-files/kubeadm/kubelet.service"),
+            ),
+        ] {
+            guest.write(path, content)?;
+        }
+        guest.run("systemctl enable containerd etcd kubelet; systemctl start containerd etcd")?;
+        in_parallel(images(), |image| {
+            guest.run_with_file(
+                "ctr --namespace k8s.io images import -",
+                &lab.payload.image(image)?.path,
+            )
+        })?;
+
+        guest.write("/root/kubeadm.yaml", kubeadm_config(&guest))?;
+        let output = guest.run("kubeadm init --config /root/kubeadm.yaml")?;
+        let pin = output
+            .split_whitespace()
+            .find_map(|word| word.strip_prefix("sha256:"));
+        Ok(Self {
+            kubectl: Kubectl::new(lab, &guest.read("/etc/kubernetes/admin.conf")?)?,
+            ca_certificate: guest.read("/etc/kubernetes/pki/ca.crt")?,
+            ca_sha256: pin.context("kubeadm printed no hash of the CA")?.into(),
+            guest,
+        })
+    }
+
+    /// The whole config of a worker of this cluster, but for what `nodeboot lock` adds.
+    pub fn worker_config(
+        &self,
+        lab: &Lab,
+        worker: &Guest,
+        containerd: Containerd,
+        trust: Trust,
+    ) -> Result<Value> {
+        let ca = match trust {
+            Trust::PinnedHash => json!({"sha256": self.ca_sha256}),
+            Trust::InlineCertificate => json!({"certificate": self.ca_certificate}),
+        };
+        Ok(json!({
+            "versions": lab.payload.versions(containerd)?,
+            "cluster": {"endpoint": format!("https://{}:6443", self.guest.address()), "ca": ca, "token": TOKEN},
+            "network": {"bridge": {"podCidrs": [worker.pod_cidr()]}},
+            "containerd": {"pauseImage": Image::Pause.name()},
+            "images": lab.payload.images(&[Image::Pause, Image::Busybox])?,
+            "kubelet": {"config": tolerate_a_full_host()},
+        }))
+    }
+}
+
+/// KubeletConfiguration fields for every guest. A container's disk is the host's, which may be
+/// nearly full by kubelet's standards and still have room to spare.
+pub fn tolerate_a_full_host() -> Value {
+    json!({
+        "evictionHard": {"nodefs.available": "100Mi", "imagefs.available": "100Mi"},
+        "imageGCHighThresholdPercent": 100,
+    })
+}
+
+fn images() -> Vec<Image<'static>> {
+    [&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat()
+}
+
+fn kubeadm_config(guest: &Guest) -> String {
+    let init = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4",
+        "kind": "InitConfiguration",
+        "bootstrapTokens": [{"token": TOKEN}],
+        "localAPIEndpoint": {"advertiseAddress": guest.address().v4()},
+        "nodeRegistration": {"imagePullPolicy": "Never"},
+        // The checks read the host's kernel, and the add-ons would want images on every worker.
+        "skipPhases": ["preflight", "addon"],
+    });
+    let cluster = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4",
+        "kind": "ClusterConfiguration",
+        "kubernetesVersion": format!("v{KUBERNETES}"),
+        "imageRepository": REGISTRY,
+        "etcd": {"external": {"endpoints": ["http://127.0.0.1:2379"]}},
+        // With one of each there is nobody to elect, and on a busy host a late renewal is fatal.
+        "controllerManager": {"extraArgs": [{"name": "leader-elect", "value": "false"}]},
+        "scheduler": {"extraArgs": [{"name": "leader-elect", "value": "false"}]},
+    });
+    let mut kubelet = tolerate_a_full_host();
+    kubelet["apiVersion"] = "kubelet.config.k8s.io/v1beta1".into();
+    kubelet["kind"] = "KubeletConfiguration".into();
+    [init, cluster, kubelet]
+        .map(|document| format!("---\n{document}\n"))
+        .concat()
+}

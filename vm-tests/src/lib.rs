@@ -1,0 +1,17 @@
+//! Runs nodeboot in guests with real systemd, containerd and Kubernetes. See `docs/lab.md`.
+
+pub mod agent;
+pub mod cache;
+pub mod cli;
+pub mod files;
+pub mod guest;
+mod host;
+pub mod kubeadm;
+pub mod kubectl;
+pub mod lab;
+pub mod mirror;
+pub mod network;
+pub mod payload;
+pub mod process;
+mod scenarios;
+pub mod wait;

@@ -1,0 +1,45 @@
+//! Most users' hosts have cgroup v2 only, and no root shell. A VM stands in for one.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::guest::container;
+use crate::guest::vm::VmOptions;
+use crate::lab::Lab;
+use crate::process::OWN_PROGRAM;
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let host = lab.vm("host", VmOptions::default())?;
+
+    lab.step(
+        "a VM gets the lab, its container base, and a user who may sudo",
+        || {
+            host.boot()?;
+            host.expect("stat -fc %T /sys/fs/cgroup", "cgroup2fs")?;
+            host.upload(Path::new(OWN_PROGRAM), "/usr/local/bin/nodeboot-lab")?;
+            let base = container::base(&lab.payload.cache)?;
+            host.upload(
+                &base,
+                &format!(
+                    "/var/cache/nodeboot-lab/cache/{}",
+                    base.file_name().unwrap().display()
+                ),
+            )?;
+            host.write("/etc/sudoers.d/user", "user ALL=(ALL) NOPASSWD: ALL\n")?;
+            host.run("useradd user").map(drop)
+        },
+    )?;
+
+    lab.step("the user passes the scenario `guests` there", || {
+        let test = "runuser -u user -- env NODEBOOT_BINARY=/usr/local/bin/nodeboot nodeboot-lab test guests";
+        host.expect(&format!("{test} | tail -1"), "1 passed, 0 failed")
+    })?;
+
+    lab.step("no control group or disk is left", || {
+        host.expect(
+            "find /sys/fs/cgroup /var/cache/nodeboot-lab/runs -path '*nodeboot-lab?*' ! -name runs",
+            "",
+        )
+    })
+}
