@@ -1,2 +1,3 @@
 pub mod config;
+pub mod pki;
 pub mod source;

@@ -1,0 +1,166 @@
+//! Certificate authorities: our own, or an operator's.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose,
+};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use time::OffsetDateTime;
+use x509_parser::prelude::X509Certificate;
+
+use super::key::{self, PrivateKey};
+use super::leaf::{Issued, LeafSpec};
+
+const LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// Certificates start a little in the past, for peers whose clocks are behind.
+const BACKDATE: Duration = Duration::from_secs(5 * 60);
+
+/// A CA's certificate with its key.
+#[derive(Debug)]
+pub struct Authority {
+    certificate: CertificateDer<'static>,
+    /// What a leaf presents after itself: nothing for a root, the chain for an intermediate.
+    chain: String,
+    issuer: rcgen::Issuer<'static, PrivateKey>,
+}
+
+impl Authority {
+    /// Makes a self-signed ECDSA P-256 authority that lasts ten years.
+    pub fn generate(common_name: &str, now: SystemTime) -> Result<Issued> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = DistinguishedName::new();
+        params
+            .distinguished_name
+            .push(DnType::CommonName, common_name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![
+            KeyUsagePurpose::DigitalSignature,
+            KeyUsagePurpose::KeyCertSign,
+            KeyUsagePurpose::CrlSign,
+        ];
+        params.not_before = (now - BACKDATE).into();
+        params.not_after = (now + LIFETIME).into();
+        let key = key::generate()?;
+        Ok(Issued {
+            certificate: params.self_signed(&key)?.pem(),
+            key: key.serialize_pem(),
+        })
+    }
+
+    /// Loads an authority from PEM. The bundle may hold more certificates, in any order, such as
+    /// the parents of an intermediate: the one that matches the key signs.
+    pub fn load(bundle: &str, key: &str) -> Result<Self> {
+        let key = PrivateKey::from_pem(key).context("cannot read the CA's key")?;
+        let all = certificates(bundle).context("cannot read the CA's certificate")?;
+        let mut own = None;
+        let mut intermediates = String::new();
+        for der in &all {
+            let parsed = parse(der)?;
+            if !is_root(&parsed) {
+                intermediates += &key::encode_pem("CERTIFICATE", der);
+            }
+            if own.is_none() && key.matches(parsed.public_key()) {
+                own = Some((der, parsed));
+            }
+        }
+        let Some((der, parsed)) = own else {
+            bail!("the CA's key does not belong to its certificate");
+        };
+        check_can_sign(&parsed)?;
+        Ok(Self {
+            certificate: der.clone(),
+            chain: if is_root(&parsed) {
+                String::new()
+            } else {
+                intermediates
+            },
+            issuer: rcgen::Issuer::from_ca_cert_der(der, key)
+                .context("cannot sign with this CA")?,
+        })
+    }
+
+    /// Makes a new key and its certificate, which never outlives the authority.
+    pub fn issue(&self, spec: &LeafSpec, now: SystemTime) -> Result<Issued> {
+        let validity = self.parsed()?.validity().clone();
+        let (start, end) = (
+            validity.not_before.to_datetime(),
+            validity.not_after.to_datetime(),
+        );
+        let clock = OffsetDateTime::from(now);
+        ensure!(
+            start <= clock,
+            "the clock ({clock}) is before the CA's start ({start}); no certificate is issued until the time is right"
+        );
+        ensure!(
+            clock < end,
+            "the CA expired at {end}, or the clock ({clock}) is wrong"
+        );
+
+        let mut params = spec.params()?;
+        params.not_before = clock - BACKDATE;
+        params.not_after = clock + spec.lifetime.min((end - clock).unsigned_abs());
+        let key = key::generate()?;
+        let certificate = params
+            .signed_by(&key, &self.issuer)
+            .with_context(|| format!("cannot issue a certificate for {}", spec.common_name))?;
+        Ok(Issued {
+            certificate: certificate.pem() + &self.chain,
+            key: key.serialize_pem(),
+        })
+    }
+
+    pub(super) fn parsed(&self) -> Result<X509Certificate<'_>> {
+        parse(&self.certificate)
+    }
+}
+
+/// When a certificate of ours was issued.
+pub(super) fn issued_at(certificate: &X509Certificate) -> SystemTime {
+    SystemTime::from(certificate.validity().not_before.to_datetime()) + BACKDATE
+}
+
+/// The certificates of a PEM bundle: at least one.
+pub fn certificates(bundle: &str) -> Result<Vec<CertificateDer<'static>>> {
+    let all: Vec<_> = CertificateDer::pem_slice_iter(bundle.as_bytes())
+        .collect::<Result<_, _>>()
+        .ok()
+        .context("malformed PEM")?;
+    ensure!(!all.is_empty(), "no PEM certificate");
+    Ok(all)
+}
+
+pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>> {
+    Ok(x509_parser::parse_x509_certificate(der)
+        .context("not an X.509 certificate")?
+        .1)
+}
+
+fn is_root(certificate: &X509Certificate) -> bool {
+    certificate.subject().as_raw() == certificate.issuer().as_raw()
+}
+
+fn check_can_sign(certificate: &X509Certificate) -> Result<()> {
+    let name = certificate.subject();
+    let may_sign = certificate
+        .key_usage()?
+        .is_none_or(|usage| usage.value.key_cert_sign());
+    ensure!(
+        certificate.is_ca() && may_sign,
+        "\"{name}\" is not a CA certificate"
+    );
+
+    // rcgen keeps one value per attribute, and would name an issuer that no verifier finds.
+    let mut seen = std::collections::HashSet::new();
+    ensure!(
+        name.iter().all(|part| part.iter().count() == 1)
+            && name
+                .iter_attributes()
+                .all(|attribute| seen.insert(attribute.attr_type())),
+        "the CA's name \"{name}\" repeats or groups attributes, which is not supported; \
+         sign an intermediate with a simpler name and use that"
+    );
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! Private keys, in every encoding that operators bring.
+
+use std::fmt;
+
+use anyhow::{Context, Result, anyhow};
+use rustls::SignatureScheme;
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::sign::Signer;
+use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
+
+/// One scheme per kind of key, and its name in X.509.
+static SCHEMES: [(SignatureScheme, &rcgen::SignatureAlgorithm); 4] = [
+    (
+        SignatureScheme::ECDSA_NISTP256_SHA256,
+        &rcgen::PKCS_ECDSA_P256_SHA256,
+    ),
+    (
+        SignatureScheme::ECDSA_NISTP384_SHA384,
+        &rcgen::PKCS_ECDSA_P384_SHA384,
+    ),
+    (SignatureScheme::RSA_PKCS1_SHA256, &rcgen::PKCS_RSA_SHA256),
+    (SignatureScheme::ED25519, &rcgen::PKCS_ED25519),
+];
+
+/// A key that can sign. rustls loads it, because rcgen on ring reads only PKCS#8.
+pub struct PrivateKey {
+    signer: Box<dyn Signer>,
+    algorithm: &'static rcgen::SignatureAlgorithm,
+    public_key_info: Vec<u8>,
+    public_key: Vec<u8>,
+}
+
+impl PrivateKey {
+    /// Reads an RSA, ECDSA or Ed25519 key in PKCS#1, SEC1 or PKCS#8 PEM.
+    pub fn from_pem(text: &str) -> Result<Self> {
+        // The parser's errors can quote the input, so they are dropped.
+        let der = PrivateKeyDer::from_pem_slice(text.as_bytes())
+            .map_err(|_| anyhow!("no unencrypted PEM private key"))?;
+        let unsupported =
+            || anyhow!("the key is not RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519");
+        let key =
+            rustls::crypto::ring::sign::any_supported_type(&der).map_err(|_| unsupported())?;
+        let (signer, algorithm) = SCHEMES
+            .iter()
+            .find_map(|(scheme, algorithm)| Some((key.choose_scheme(&[*scheme])?, *algorithm)))
+            .ok_or_else(unsupported)?;
+        let public_key_info = key.public_key().ok_or_else(unsupported)?.to_vec();
+        let (_, parsed) = SubjectPublicKeyInfo::from_der(&public_key_info)?;
+        let public_key = parsed.subject_public_key.data.to_vec();
+        Ok(Self {
+            signer,
+            algorithm,
+            public_key_info,
+            public_key,
+        })
+    }
+
+    pub fn sign(&self, message: &[u8]) -> Result<Vec<u8>> {
+        self.signer.sign(message).context("cannot sign")
+    }
+
+    /// The public half, as a `PUBLIC KEY` PEM block.
+    pub fn public_pem(&self) -> String {
+        encode_pem("PUBLIC KEY", &self.public_key_info)
+    }
+
+    pub(super) fn matches(&self, public: &SubjectPublicKeyInfo) -> bool {
+        self.public_key == *public.subject_public_key.data
+    }
+}
+
+impl fmt::Debug for PrivateKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("PrivateKey(..)")
+    }
+}
+
+impl rcgen::PublicKeyData for PrivateKey {
+    fn der_bytes(&self) -> &[u8] {
+        &self.public_key
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        self.algorithm
+    }
+}
+
+impl rcgen::SigningKey for PrivateKey {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        self.signer
+            .sign(message)
+            .map_err(|_| rcgen::Error::RingUnspecified)
+    }
+}
+
+/// The key pair that signs service-account tokens, as PEM: `sa.key` and `sa.pub`.
+pub struct ServiceAccountKey {
+    pub private: String,
+    pub public: String,
+}
+
+impl ServiceAccountKey {
+    pub fn generate() -> Result<Self> {
+        let private = generate()?.serialize_pem();
+        let public = PrivateKey::from_pem(&private)?.public_pem();
+        Ok(Self { private, public })
+    }
+}
+
+pub(super) fn generate() -> Result<rcgen::KeyPair> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("cannot generate a key")
+}
+
+pub(super) fn encode_pem(label: &str, der: &[u8]) -> String {
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new(label, der), unix)
+}

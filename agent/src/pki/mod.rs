@@ -1,0 +1,16 @@
+//! Authorities, leaf certificates and keys. Nothing here does I/O or reads the clock.
+
+mod authority;
+mod key;
+mod leaf;
+pub mod pin;
+mod request;
+mod subject;
+#[cfg(test)]
+mod tests;
+
+pub use authority::{Authority, certificates};
+pub use key::{PrivateKey, ServiceAccountKey};
+pub use leaf::{Defect, Issued, LeafSpec, Usage};
+pub use request::SigningRequest;
+pub use subject::Subject;

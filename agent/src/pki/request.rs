@@ -1,0 +1,51 @@
+//! Certificate signing requests, read so that an approver can judge them.
+
+use anyhow::{Context, Result, ensure};
+use x509_parser::prelude::{
+    FromDer, ParsedCriAttribute, ParsedExtension, X509CertificationRequest,
+};
+
+use super::Subject;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SigningRequest {
+    pub subject: Subject,
+}
+
+impl SigningRequest {
+    /// Reads a PEM request, and checks that its own key signed it.
+    pub fn from_pem(text: &[u8]) -> Result<Self> {
+        let block = pem::parse(text).context("the signing request is not PEM")?;
+        ensure!(
+            block.tag() == "CERTIFICATE REQUEST",
+            "the PEM block is not a CERTIFICATE REQUEST"
+        );
+        let (_, request) = X509CertificationRequest::from_der(block.contents())
+            .context("the signing request is malformed")?;
+        request
+            .verify_signature()
+            .context("the signing request's signature is wrong")?;
+
+        // Every attribute is read, since the signer will honour names in any of them.
+        let info = &request.certification_request_info;
+        let mut alternatives = Vec::new();
+        for attribute in info.iter_attributes() {
+            let ParsedCriAttribute::ExtensionRequest(wanted) = attribute.parsed_attribute() else {
+                continue;
+            };
+            for extension in &wanted.extensions {
+                let parsed = extension.parsed_extension();
+                ensure!(
+                    parsed.error().is_none(),
+                    "the signing request has a malformed extension"
+                );
+                if let ParsedExtension::SubjectAlternativeName(names) = parsed {
+                    alternatives.extend(&names.general_names);
+                }
+            }
+        }
+        Ok(Self {
+            subject: Subject::read(&info.subject, alternatives.into_iter())?,
+        })
+    }
+}
