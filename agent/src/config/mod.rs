@@ -1,1 +1,156 @@
+//! `NodeConfig`: its types, parsing, merging, validation and schema. No I/O.
+
+pub mod assets;
+pub mod cluster;
+pub mod containerd;
+pub mod files;
+pub mod kernel;
+pub mod kubelet;
+pub mod network;
+pub mod node;
+mod problems;
+pub mod proxy;
+mod reading;
+pub mod saved;
+pub mod units;
 pub mod values;
+pub mod versions;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use problems::at;
+pub use problems::{Findings, Problems, Step};
+pub use reading::{Document, Origins, SIZE_LIMIT, read, yaml};
+
+use values::{AbsolutePath, Name, Secret, Source, Version};
+use versions::Program;
+
+pub const RESOURCE_LIMIT: usize = 100_000;
+
+/// Everything that nodeboot makes of one machine. Every section is optional.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct NodeConfig {
+    pub api_version: Option<ApiVersion>,
+    pub kind: Option<Kind>,
+    pub versions: versions::Versions,
+    pub cluster: cluster::Cluster,
+    pub node: node::Node,
+    pub network: network::Network,
+    pub containerd: containerd::Containerd,
+    pub kubelet: kubelet::Kubelet,
+    /// Files and archives to download.
+    pub assets: Vec<assets::Asset>,
+    /// Container images to load from archives.
+    pub images: Vec<assets::Image>,
+    /// Packages by name, or `.deb` files by hash.
+    pub packages: Vec<assets::Package>,
+    pub downloads: assets::Downloads,
+    pub files: Vec<files::File>,
+    pub units: Vec<units::Unit>,
+    /// Kernel modules, loaded now and at every boot.
+    pub modules: Vec<Name>,
+    pub sysctls: BTreeMap<kernel::SysctlKey, kernel::Sysctl>,
+    pub proxy: proxy::Proxy,
+    pub updates: node::Updates,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum ApiVersion {
+    #[serde(rename = "nodeboot/v1")]
+    V1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Kind {
+    NodeConfig,
+}
+
+impl NodeConfig {
+    /// Merges `documents` in order and checks the result.
+    pub fn parse(documents: Vec<Document>) -> Result<(Self, Origins), Problems> {
+        read(documents, Self::check)
+    }
+
+    fn check(&self, findings: &mut Findings) {
+        if self.api_version.is_none() {
+            findings.add(
+                at!["apiVersion"],
+                "missing; write `apiVersion: nodeboot/v1`",
+            );
+        }
+        if self.kind.is_none() {
+            findings.add(at!["kind"], "missing; write `kind: NodeConfig`");
+        }
+        self.versions.check(findings);
+        self.cluster.check(findings);
+        self.node.check(findings);
+        self.network.check(findings);
+        self.containerd.check(findings);
+        self.downloads.check(findings);
+        assets::check(self, findings);
+        files::check(&self.files, findings);
+        units::check(&self.units, findings);
+    }
+
+    /// Whether the node gets kubelet's config and unit.
+    pub fn runs_kubelet(&self) -> bool {
+        self.cluster != Default::default() || self.kubelet != Default::default()
+    }
+
+    /// Whether the node gets containerd's config and unit.
+    pub fn runs_containerd(&self) -> bool {
+        self.runs_kubelet() || self.containerd != Default::default() || !self.images.is_empty()
+    }
+
+    /// Whether the node gets `nodeboot daemon` as a service.
+    pub fn runs_daemon(&self) -> bool {
+        false
+    }
+
+    pub fn asset(&self, name: &str) -> Option<&assets::Asset> {
+        self.assets.iter().find(|asset| *asset.name == *name)
+    }
+
+    /// A program that the config says is on the machine already.
+    pub fn binary(&self, program: Program) -> Option<&AbsolutePath> {
+        match program {
+            Program::Kubelet => self.kubelet.binary.as_ref(),
+            Program::Containerd => self.containerd.binary.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The version of `program` that the node gets, if the config tells.
+    pub fn version(&self, program: Program) -> Option<&Version> {
+        let locked = self.asset(program.asset()).and_then(|a| a.version.as_ref());
+        locked.or(self.versions.version(program))
+    }
+
+    /// Every value that may be a reference.
+    fn secrets(&self) -> impl Iterator<Item = &Secret> {
+        let files = self.files.iter().filter_map(|file| file.content.as_ref());
+        files
+            .chain(&self.cluster.token)
+            .chain(&self.cluster.ca.certificate)
+            .chain(&self.downloads.ca_certificates)
+            .chain(self.proxy.secrets())
+    }
+
+    /// What must be read before the node can be rendered.
+    pub fn references(&self) -> Vec<Source> {
+        let references = self.secrets().filter_map(Secret::reference);
+        references.cloned().collect()
+    }
+
+    /// The secrets that are written in the config itself.
+    pub fn inline_secrets(&self) -> impl Iterator<Item = &str> {
+        let files = self.files.iter().filter(|file| file.sensitive);
+        (files.filter_map(|file| file.content.as_ref()))
+            .chain(&self.cluster.token)
+            .filter_map(Secret::inline)
+    }
+}

@@ -1,6 +1,8 @@
 //! The small checked types that config sections are made of.
 
+mod addresses;
 mod digest;
+mod flags;
 mod forms;
 mod mode;
 mod names;
@@ -10,8 +12,10 @@ mod span;
 mod urls;
 mod version;
 
+pub use addresses::{Cidr, one_per_family};
 pub use digest::{Digest, Sha256, Sha512};
-pub use forms::{Arch, PerArch, ShortOrLong};
+pub use flags::Flags;
+pub use forms::{Arch, OneOrMany, PerArch, ShortOrLong};
 pub use mode::Mode;
 pub use names::{DnsName, Line, Name, UnitName};
 pub use path::AbsolutePath;
@@ -63,6 +67,8 @@ macro_rules! checked_text {
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $type(String);
 
+        impl $crate::config::values::Known for $type {}
+
         impl std::str::FromStr for $type {
             type Err = String;
 
@@ -86,10 +92,19 @@ macro_rules! checked_text {
             }
         }
 
-        $crate::config::values::text_value!($type, {"type": "string"});
+        // Any scalar is read as the text that was written.
+        $crate::config::values::text_value!($type, {"type": ["string", "number", "boolean"]});
     };
 }
 pub(crate) use checked_text;
+
+/// Checked text that nodeboot can also write itself.
+pub trait Known: std::str::FromStr<Err = String> {
+    /// From constants and text that is already checked.
+    fn known(text: &str) -> Self {
+        text.parse().expect("nodeboot's own names are valid")
+    }
+}
 
 /// For checks: `Ok` if `holds`, and otherwise "`text` is not `what`".
 pub fn expect(holds: bool, text: &str, what: &str) -> Result<(), String> {

@@ -64,12 +64,6 @@ checked_text!(
 );
 
 impl UnitName {
-    /// The name of a unit that nodeboot itself knows.
-    pub fn known(name: &'static str) -> Self {
-        debug_assert!(name.parse::<Self>().is_ok(), "{name}");
-        Self(name.into())
-    }
-
     /// `a@.service` for `a@b.service`.
     pub fn template(&self) -> Option<Self> {
         let (prefix, rest) = self.0.split_once('@')?;

@@ -1,0 +1,136 @@
+//! The `node` and `updates` sections: this machine's identity and habits.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::{DnsName, checked_text, expect, made_of, one_per_family};
+use super::{Findings, at};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Node {
+    /// By default the cloud's name for the machine, or its host name.
+    pub name: Option<DnsName>,
+    /// One per address family. By default those of the primary interface.
+    pub addresses: Vec<IpAddr>,
+    /// Set when the node registers.
+    pub labels: BTreeMap<LabelKey, LabelValue>,
+    /// Set when the node registers.
+    pub taints: Vec<Taint>,
+    /// `off` on a Kubernetes node, except in a container; `keep` otherwise.
+    pub swap: Option<Swap>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Swap {
+    Off,
+    Keep,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Updates {
+    /// Whether the distribution updates packages by itself. Left alone by default.
+    pub automatic: Option<bool>,
+}
+
+impl Node {
+    pub(super) fn check(&self, findings: &mut Findings) {
+        if let Err(message) = one_per_family(self.addresses.iter().copied()) {
+            findings.add(at!["node", "addresses"], message);
+        }
+        for key in self.labels.keys().filter(|key| !key.is_open_to_kubelet()) {
+            let message = "kubelet may not set labels in this namespace, and would not start; \
+                           use `node.kubernetes.io/` or a domain of your own";
+            findings.add(at!["node", "labels", &**key], message);
+        }
+    }
+}
+
+fn is_label_word(text: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric();
+    made_of(text, "-_.", 63) && text.starts_with(is_plain) && text.ends_with(is_plain)
+}
+
+fn is_label_key(text: &str) -> bool {
+    match text.split_once('/') {
+        Some((domain, name)) => domain.parse::<DnsName>().is_ok() && is_label_word(name),
+        None => is_label_word(text),
+    }
+}
+
+fn is_label_value(text: &str) -> bool {
+    text.is_empty() || is_label_word(text)
+}
+
+checked_text!(LabelKey, |text| expect(
+    is_label_key(text),
+    text,
+    "a label's key, such as `example.com/pool`"
+));
+
+checked_text!(LabelValue, |text| expect(
+    is_label_value(text),
+    text,
+    "a label's value: up to 63 letters, digits and `-_.`"
+));
+
+impl LabelKey {
+    /// The rule of kubelet's `--node-labels` and of the NodeRestriction admission plugin.
+    fn is_open_to_kubelet(&self) -> bool {
+        const OPEN_KEYS: [&str; 10] = [
+            "kubernetes.io/hostname",
+            "kubernetes.io/arch",
+            "kubernetes.io/os",
+            "beta.kubernetes.io/arch",
+            "beta.kubernetes.io/os",
+            "beta.kubernetes.io/instance-type",
+            "topology.kubernetes.io/region",
+            "topology.kubernetes.io/zone",
+            "failure-domain.beta.kubernetes.io/region",
+            "failure-domain.beta.kubernetes.io/zone",
+        ];
+        let domain = self.split_once('/').map_or("", |(domain, _)| domain);
+        let under = |parent: &str| domain == parent || domain.ends_with(&format!(".{parent}"));
+        !(under("kubernetes.io") || under("k8s.io"))
+            || under("kubelet.kubernetes.io")
+            || under("node.kubernetes.io")
+            || OPEN_KEYS.contains(&&**self)
+    }
+}
+
+checked_text!(
+    /// `key=value:Effect` or `key:Effect`, as for `kubectl taint`.
+    Taint,
+    |text| {
+        let (key, value, effect) = taint_parts(text);
+        let known = matches!(effect, "NoSchedule" | "PreferNoSchedule" | "NoExecute");
+        expect(
+            known && is_label_key(key) && is_label_value(value),
+            text,
+            "a taint: write `key=value:` and NoSchedule, PreferNoSchedule or NoExecute",
+        )
+    }
+);
+
+fn taint_parts(text: &str) -> (&str, &str, &str) {
+    let (label, effect) = text.split_once(':').unwrap_or_default();
+    let (key, value) = label.split_once('=').unwrap_or((label, ""));
+    (key, value, effect)
+}
+
+impl Taint {
+    /// As the Kubernetes API writes it.
+    pub fn to_json(&self) -> serde_json::Value {
+        match taint_parts(self) {
+            (key, "", effect) => serde_json::json!({"key": key, "effect": effect}),
+            (key, value, effect) => {
+                serde_json::json!({"key": key, "value": value, "effect": effect})
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! From bytes to a checked value: decode, parse, merge, and collect every problem.
+
+mod decode;
+mod guard;
+mod merge;
+mod salvage;
+mod text;
+mod tree;
+pub mod yaml;
+
+use serde::de::DeserializeOwned;
+
+use super::problems::{Findings, Problem, Problems};
+use tree::{Node, Value};
+
+/// The most config there may be, after decompression and alias expansion.
+pub const SIZE_LIMIT: usize = 16 << 20;
+const DEPTH_LIMIT: usize = 64;
+
+/// One file's bytes, and what to call it in messages.
+#[derive(Clone)]
+pub struct Document {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+/// Remembers which file and line every value came from.
+#[derive(Default)]
+pub struct Origins {
+    names: Vec<String>,
+    tree: Node,
+}
+
+impl Origins {
+    pub fn locate(&self, findings: Findings) -> Problems {
+        let locate = |(path, message): (Vec<_>, _)| {
+            let (origin, path) = self.tree.locate(&path);
+            Problem::new(self.names.get(origin.document), origin.line, path, message)
+        };
+        findings.into_iter().map(locate).collect()
+    }
+}
+
+/// Merges `documents` in order into a `T`, and has `check` look for what types cannot express.
+pub fn read<T: DeserializeOwned>(
+    documents: Vec<Document>,
+    check: impl FnOnce(&T, &mut Findings),
+) -> Result<(T, Origins), Problems> {
+    let names: Vec<_> = documents.iter().map(|file| file.name.clone()).collect();
+    let mut budget = yaml::Budget::default();
+    let mut flaws = Vec::new();
+    let mut tree = Node::default();
+    let mut unreadable = Vec::new();
+    for (index, document) in documents.into_iter().enumerate() {
+        let parsed =
+            text::decode(document.bytes).and_then(|text| yaml::parse(&text, index, &mut budget));
+        match parsed {
+            Ok(nodes) => {
+                for node in nodes {
+                    merge::add_document(&mut tree, node, &mut flaws);
+                }
+            }
+            Err(Unreadable { line, message }) => unreadable.push(Problem::new(
+                Some(&document.name),
+                line,
+                String::new(),
+                message,
+            )),
+        }
+    }
+    // With a file missing, the rest would be judged on half the facts.
+    if !unreadable.is_empty() {
+        return Err(unreadable.into_iter().collect());
+    }
+    if matches!(tree.value, Value::Null) && flaws.is_empty() {
+        let empty = Problem::new(names.last(), 0, String::new(), "the config is empty".into());
+        return Err([empty].into_iter().collect());
+    }
+
+    let value = salvage::decode::<T>(&mut tree, &mut flaws);
+    let origins = Origins { names, tree };
+    let mut findings = Findings::default();
+    if let Some(value) = &value {
+        check(value, &mut findings);
+    }
+    let mut problems: Vec<_> = flaws
+        .into_iter()
+        .map(|flaw| {
+            let name = origins.names.get(flaw.origin.document);
+            Problem::new(name, flaw.origin.line, flaw.path, flaw.message)
+        })
+        .collect();
+    // A value that was left out as wrong must not be reported again as missing.
+    let fresh: Vec<_> = (origins.locate(findings).into_iter())
+        .filter(|finding| !problems.iter().any(|flaw| flaw.explains(finding)))
+        .collect();
+    problems.extend(fresh);
+    match value {
+        Some(value) if problems.is_empty() => Ok((value, origins)),
+        _ => Err(problems.into_iter().collect()),
+    }
+}
+
+/// Why a whole file cannot be read. Line 0 means no particular line.
+#[derive(Debug)]
+struct Unreadable {
+    line: usize,
+    message: String,
+}
+
+impl Unreadable {
+    fn new(line: usize, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self { line, message }
+    }
+}
+
+const TOO_LARGE: &str =
+    "the config is over the size limit of 16 MiB, after decompression and alias expansion";
+const TOO_DEEP: &str = "the config is over the nesting limit of 64 levels deep";

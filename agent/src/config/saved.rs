@@ -1,0 +1,74 @@
+//! A config with everything that it refers to, as the node keeps it for the daemon.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use super::values::{Secrets, Source};
+use super::{Document, NodeConfig, Origins, Problems};
+
+pub const PATH: &str = "/var/lib/nodeboot/config.json";
+const FORMAT: u32 = 1;
+
+/// Which config locations a run was given. A run prunes only what the same ones installed.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Scope(pub Vec<String>);
+
+impl Scope {
+    /// Standard input, pipes and variables may hold an unrelated config each time.
+    pub fn is_anonymous(&self) -> bool {
+        self.0.iter().any(|location| location == "-")
+    }
+}
+
+/// All that is needed to render the node, except for facts.
+pub struct Loaded {
+    pub config: NodeConfig,
+    pub secrets: Secrets,
+    pub scope: Scope,
+    pub origins: Origins,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    format: u32,
+    scope: Scope,
+    config: serde_json::Value,
+    /// In base64.
+    secrets: BTreeMap<Source, String>,
+}
+
+impl Loaded {
+    pub fn to_saved(&self) -> String {
+        let encode =
+            |(source, value): (&Source, _)| (source.clone(), BASE64_STANDARD.encode(value));
+        let saved = serde_json::json!(Saved {
+            format: FORMAT,
+            scope: self.scope.clone(),
+            config: serde_json::json!(self.config),
+            secrets: self.secrets.0.iter().map(encode).collect(),
+        });
+        format!("{saved:#}\n")
+    }
+
+    pub fn from_saved(bytes: &[u8]) -> Result<Self, Problems> {
+        let damaged = || Problems::one(format!("{PATH} is damaged; run `nodeboot apply` again"));
+        let saved: Saved = serde_json::from_slice(bytes).map_err(|_| damaged())?;
+        if saved.format > FORMAT {
+            return Err(Problems::one(format!("a newer nodeboot wrote {PATH}")));
+        }
+        let (config, origins) = NodeConfig::parse(vec![Document {
+            name: PATH.into(),
+            bytes: saved.config.to_string().into_bytes(),
+        }])?;
+        let decode = |(source, value)| Some((source, BASE64_STANDARD.decode(value).ok()?));
+        let secrets = saved.secrets.into_iter().map(decode).collect::<Option<_>>();
+        Ok(Self {
+            config,
+            secrets: Secrets(secrets.ok_or_else(damaged)?),
+            scope: saved.scope,
+            origins,
+        })
+    }
+}

@@ -1,0 +1,129 @@
+//! What is true of the machine, as opposed to what the config wants of it.
+
+use std::net::IpAddr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::config::values::{AbsolutePath, Arch, Fragment, Sha256};
+use crate::config::{self, Document, Problems};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Facts {
+    pub arch: Arch,
+    pub hostname: Option<String>,
+    /// The primary interface's, at most one per family.
+    pub addresses: Vec<IpAddr>,
+    pub mtu: Option<u16>,
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub os: Os,
+    pub cgroup_version: u8,
+    pub cgroup_driver: CgroupDriver,
+    pub container: bool,
+    /// Whether services may make themselves less likely to be killed for memory.
+    pub can_lower_oom_score: bool,
+    /// A resolv.conf that pods can use. `None` if the machine has only loopback name servers.
+    pub resolv_conf: Option<AbsolutePath>,
+    #[serde(skip)]
+    pub agent: AgentBinary,
+}
+
+/// From os-release.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Os {
+    pub id: String,
+    pub id_like: Vec<String>,
+    pub version_id: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum CgroupDriver {
+    Systemd,
+    Cgroupfs,
+}
+
+/// Where the running nodeboot is, for the units that run it again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum AgentBinary {
+    Installed(AbsolutePath),
+    /// Somewhere that may not last, such as a download folder.
+    Loose {
+        path: std::path::PathBuf,
+        sha256: Sha256,
+    },
+}
+
+impl AgentBinary {
+    pub const HOME: &str = "/usr/local/bin/nodeboot";
+}
+
+impl Default for AgentBinary {
+    fn default() -> Self {
+        Self::Installed(AbsolutePath::known(Self::HOME))
+    }
+}
+
+/// A small, ordinary machine.
+impl Default for Facts {
+    fn default() -> Self {
+        Self {
+            arch: Arch::Amd64,
+            hostname: None,
+            addresses: Vec::new(),
+            mtu: None,
+            cpus: 2,
+            memory_bytes: 4 << 30,
+            os: Os::default(),
+            cgroup_version: 2,
+            cgroup_driver: CgroupDriver::Systemd,
+            container: false,
+            can_lower_oom_score: true,
+            resolv_conf: Some(AbsolutePath::known("/etc/resolv.conf")),
+            agent: AgentBinary::default(),
+        }
+    }
+}
+
+impl Facts {
+    /// A machine to judge a config against, when the real one is elsewhere.
+    pub fn example() -> Self {
+        Self {
+            hostname: Some("node".into()),
+            addresses: vec![
+                [192, 0, 2, 1].into(),
+                [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into(),
+            ],
+            ..Self::default()
+        }
+    }
+
+    /// These facts, with every one that `file` names replaced.
+    pub fn overridden_by(self, file: &Document) -> Result<Self, Problems> {
+        let (named, _) = config::read::<Fragment>(vec![file.clone()], |_, _| ())?;
+        let mut kept = serde_json::json!(self);
+        if let Some(kept) = kept.as_object_mut() {
+            kept.retain(|key, _| !named.contains_key(key));
+        }
+        let discovered = Document {
+            name: "discovered facts".into(),
+            bytes: kept.to_string().into_bytes(),
+        };
+        let (facts, _) = config::read::<Self>(vec![discovered, file.clone()], |_, _| ())?;
+        Ok(Self {
+            agent: self.agent,
+            ..facts
+        })
+    }
+}
+
+impl Os {
+    /// A tree without os-release counts too, so that an empty `--root` renders a whole node.
+    pub fn is_debian_family(&self) -> bool {
+        let mut ids = self.id_like.iter().chain([&self.id]);
+        self.id.is_empty() || ids.any(|id| id == "debian" || id == "ubuntu")
+    }
+}
