@@ -53,6 +53,21 @@ impl Proxies {
             bypass: bypass.chain(ALWAYS_DIRECT.map(String::from)).collect(),
         }
     }
+
+    /// The same settings as environment variables, in both cases, since programs differ.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let urls = [("http_proxy", &self.http), ("https_proxy", &self.https)].into_iter();
+        let mut variables: Vec<_> = urls
+            .filter_map(|(name, url)| Some((name, url.as_ref()?.to_string())))
+            .collect();
+        if !variables.is_empty() {
+            variables.push(("no_proxy", self.bypass.join(",")));
+        }
+        let both = |(name, value): (&str, String)| {
+            [(name.to_uppercase(), value.clone()), (name.into(), value)]
+        };
+        variables.into_iter().flat_map(both).collect()
+    }
 }
 
 /// A client that is built on first use, since a run that changes nothing needs none.
@@ -77,6 +92,10 @@ impl Http {
     /// Uses the environment's proxies and the system's authorities.
     pub fn from_environment() -> Self {
         Self::new(Proxies::from_environment(), Vec::new())
+    }
+
+    pub fn proxies(&self) -> &Proxies {
+        &self.0.proxies
     }
 
     pub fn client(&self) -> Result<Client> {

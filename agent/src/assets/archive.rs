@@ -1,0 +1,250 @@
+//! Reading a tar archive into a staging folder, within limits.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use glob::MatchOptions;
+use tar::{Entry, EntryType};
+
+use super::staging::{Item, Shape, Staged};
+use super::{BYTE_LIMIT, decompress};
+use crate::config::assets::Extract;
+use crate::config::values::{AbsolutePath, Mode, quoted};
+use crate::host::fs::{At, Attributes};
+
+const ENTRY_LIMIT: usize = 1_000_000;
+/// The tar crate holds long names and other headers in memory, so their size is bounded.
+const HEADER_LIMIT: u64 = 4 << 20;
+const NOT_TAR: &str = "it is not a tar archive (plain, gzip, zstd or xz), or it is damaged";
+
+/// How much may be written to disk before the archive's hash is known.
+#[derive(Clone, Copy)]
+pub(super) enum Trust {
+    Unverified { bytes: u64 },
+    Verified,
+}
+
+impl Trust {
+    const UNVERIFIED_ENTRIES: usize = 20_000;
+
+    /// Room for any usual ratio of compression over the recorded `size`.
+    pub fn unverified(size: Option<u64>) -> Self {
+        let bytes = size.map_or(1 << 30, |size| size.saturating_mul(20).max(1 << 20));
+        Self::Unverified { bytes }
+    }
+
+    fn allows(self, entries: usize, unpacked: u64) -> bool {
+        match self {
+            Self::Unverified { bytes } => unpacked <= bytes && entries <= Self::UNVERIFIED_ENTRIES,
+            Self::Verified => true,
+        }
+    }
+}
+
+pub(super) enum Unpacked {
+    Staged(Staged),
+    /// Within the limits, but to be unpacked only once it is verified.
+    TooBigToTrust,
+}
+
+pub(super) fn unpack(
+    content: &mut dyn Read,
+    extract: &Extract,
+    near: &Path,
+    trust: Trust,
+) -> Result<Unpacked> {
+    let allowance = Cell::new(HEADER_LIMIT);
+    let mut archive = tar::Archive::new(Rationed {
+        inner: decompress(content).context(NOT_TAR)?,
+        allowance: &allowance,
+    });
+    let mut unpacker = Some(Unpacker {
+        extract,
+        staged: Staged::new(near)?,
+        items: BTreeMap::new(),
+        matched: vec![false; extract.include.len()],
+    });
+    let mut bytes = 0u64;
+    for (index, entry) in archive.entries().context(NOT_TAR)?.enumerate() {
+        // The crate's own message would quote the bytes.
+        let mut entry = entry.map_err(|_| anyhow!(NOT_TAR))?;
+        bytes = bytes.saturating_add(entry.size());
+        ensure!(
+            bytes <= BYTE_LIMIT,
+            "the archive is over the limit of 16 GiB unpacked"
+        );
+        ensure!(
+            index < ENTRY_LIMIT,
+            "the archive is over the limit of 1,000,000 entries"
+        );
+        allowance.set(entry.size() + HEADER_LIMIT);
+        unpacker = unpacker.filter(|_| trust.allows(index, bytes));
+        if let Some(unpacker) = &mut unpacker {
+            let name = quoted(&String::from_utf8_lossy(&entry.path_bytes()));
+            (unpacker.add(&mut entry)).with_context(|| format!("the archive's entry {name}"))?;
+        }
+        io::copy(&mut entry, &mut io::sink()).context(NOT_TAR)?;
+        allowance.set(HEADER_LIMIT);
+    }
+    unpacker.map_or(Ok(Unpacked::TooBigToTrust), |unpacker| {
+        unpacker.finish().map(Unpacked::Staged)
+    })
+}
+
+struct Unpacker<'a> {
+    extract: &'a Extract,
+    staged: Staged,
+    /// As in tar, a later entry of one name replaces the earlier.
+    items: BTreeMap<AbsolutePath, (Shape, Option<PathBuf>)>,
+    matched: Vec<bool>,
+}
+
+impl Unpacker<'_> {
+    fn add(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
+        let kind = entry.header().entry_type();
+        if kind == EntryType::XGlobalHeader {
+            return Ok(());
+        }
+        let Some(path) = self.destination(&entry.path_bytes())? else {
+            return Ok(());
+        };
+        let attributes = self.attributes(entry.header())?;
+        let link = entry.link_name_bytes().unwrap_or_default().into_owned();
+        let item = match kind {
+            // Old archives mark a folder only by its trailing slash.
+            _ if kind.is_dir() || kind.is_file() && entry.path_bytes().ends_with(b"/") => {
+                let mode = Mode::from_bits(attributes.mode.bits() | Mode::PRIVATE_FOLDER.bits());
+                (Shape::Folder(Attributes { mode, ..attributes }), None)
+            }
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let mut hasher = blake3::Hasher::new();
+                let content = self.staged.store(entry, |bytes| {
+                    hasher.update(bytes);
+                })?;
+                ensure!(hasher.count() == entry.size(), "the archive ends inside it");
+                (
+                    Shape::File(attributes, Some((&hasher).into())),
+                    Some(content),
+                )
+            }
+            EntryType::Symlink => {
+                let target = String::from_utf8(link).ok().filter(|text| !text.is_empty());
+                (
+                    Shape::Symlink(target.context("its target is not valid")?),
+                    None,
+                )
+            }
+            EntryType::Link => self.hard_link(&link)?,
+            _ => bail!("it is a device or a pipe, which nodeboot does not unpack"),
+        };
+        self.items.insert(path, item);
+        Ok(())
+    }
+
+    fn hard_link(&mut self, target: &[u8]) -> Result<(Shape, Option<PathBuf>)> {
+        let original = self.destination(target).context("its link target")?;
+        let Some((shape, Some(content))) = original.and_then(|path| self.items.get(&path)) else {
+            bail!("it is a hard link to a file that is not unpacked with it");
+        };
+        let link = self.staged.next_path();
+        std::fs::hard_link(content, &link).at("create", &link)?;
+        Ok((shape.clone(), Some(link)))
+    }
+
+    /// Where an entry goes, or `None` if it is left out.
+    fn destination(&mut self, name: &[u8]) -> Result<Option<AbsolutePath>> {
+        let name = str::from_utf8(name).context("its name is not UTF-8")?;
+        let parts: Vec<_> = name.split('/').filter(|part| !part.is_empty()).collect();
+        ensure!(
+            !name.starts_with('/') && !parts.contains(&".."),
+            "it would land outside {}",
+            self.extract.to
+        );
+        // tar counts a leading `./` as a component to strip.
+        let stripped = parts.get(self.extract.strip_components.into()..);
+        let [whole, stripped] = [&parts[..], stripped.unwrap_or_default()].map(|parts| {
+            Vec::from_iter(parts.iter().copied().filter(|part| *part != ".")).join("/")
+        });
+        if stripped.is_empty() || !self.is_included(&[&whole, &stripped]) {
+            return Ok(None);
+        }
+        let path = self.extract.to.join(&stripped);
+        path.map(Some).map_err(|cause| anyhow!(cause))
+    }
+
+    /// Whether a pattern matches one of an entry's `names`, or a folder that it is in.
+    fn is_included(&mut self, names: &[&str]) -> bool {
+        let options = MatchOptions {
+            require_literal_separator: true,
+            ..MatchOptions::new()
+        };
+        let mut included = self.extract.include.is_empty();
+        for (pattern, matched) in self.extract.include.iter().zip(&mut self.matched) {
+            let mut paths = names.iter().flat_map(|name| Path::new(name).ancestors());
+            if paths.any(|path| path != "" && pattern.0.matches_path_with(path, options)) {
+                (included, *matched) = (true, true);
+            }
+        }
+        included
+    }
+
+    fn attributes(&self, header: &tar::Header) -> Result<Attributes> {
+        let mut attributes = Attributes::from(Mode::from_bits(header.mode()?));
+        if self.extract.keep_owners && nix::unistd::geteuid().is_root() {
+            attributes.uid = Some(header.uid()?.try_into()?);
+            attributes.gid = Some(header.gid()?.try_into()?);
+        }
+        Ok(attributes)
+    }
+
+    fn finish(mut self) -> Result<Staged> {
+        if let Some(index) = self.matched.iter().position(|matched| !matched) {
+            let pattern = &self.extract.include[index];
+            bail!("no entry of the archive matches `{pattern}` in `include`");
+        }
+        ensure!(
+            !self.items.is_empty(),
+            "the archive has nothing to unpack; check `stripComponents`"
+        );
+        for path in self.items.keys() {
+            let is_no_folder = |above: &AbsolutePath| {
+                matches!(
+                    self.items.get(above),
+                    Some((Shape::File(..) | Shape::Symlink(_), _))
+                )
+            };
+            if let Some(above) = path.ancestors().find(is_no_folder) {
+                bail!(
+                    "the archive puts {path} below its own symlink or file {above}, which could lead outside {}",
+                    self.extract.to
+                );
+            }
+        }
+        let item = |(path, (shape, content))| Item {
+            path,
+            shape,
+            content,
+        };
+        self.staged.items = self.items.into_iter().map(item).collect();
+        Ok(self.staged)
+    }
+}
+
+/// Fails once more is read than `allowance` permits.
+struct Rationed<'a, R> {
+    inner: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        let left = self.allowance.get().checked_sub(count as u64);
+        let left = left.ok_or_else(|| io::Error::other("a header is too large"))?;
+        self.allowance.set(left);
+        Ok(count)
+    }
+}

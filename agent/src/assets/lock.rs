@@ -1,0 +1,264 @@
+//! From versions to assets, by way of upstream's checksum files.
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::future::try_join_all;
+use reqwest::header::CONTENT_LENGTH;
+
+use crate::config::NodeConfig;
+use crate::config::assets::{Asset, Extract, Install, Size};
+use crate::config::values::{
+    AbsolutePath, Arch, Known, Mode, Name, PerArch, Sha256, Source, Version,
+};
+use crate::config::versions::{Program, Versions, Wanted};
+use crate::source::retry::{Fault, retry};
+use crate::source::{Location, Sources, http};
+
+const CHECKSUM_FILE_LIMIT: usize = 1 << 20;
+const GITHUB: &str = "https://github.com";
+
+/// The programs to lock: those named, and with `kubernetes` the rest of what a node needs.
+pub fn wanted(config: &NodeConfig) -> Vec<(Program, Version)> {
+    let versions = &config.versions;
+    let default = |program: Program| {
+        let (major, minor) = versions.version(Program::Kubelet)?.series();
+        let own_runtime = config.containerd.binary.is_none();
+        // An asset without a version is the operator's own.
+        let is_supplied = (config.asset(program.asset())).is_some_and(|a| a.version.is_none());
+        match program {
+            _ if is_supplied => None,
+            Program::Containerd if own_runtime => Some(Version::new(2, 1, 7)),
+            Program::Runc if own_runtime => Some(Version::new(1, 3, 5)),
+            Program::Cni => Some(Version::new(1, 8, 0)),
+            Program::Crictl => Some(Version::new(major, minor, 0)),
+            _ => None,
+        }
+    };
+    let version = |program| match versions.wanted(program) {
+        _ if config.binary(program).is_some() => None,
+        Some(Wanted::Version(version)) => Some(version.clone()),
+        Some(Wanted::None) => None,
+        None => default(program),
+    };
+    (Program::ALL.into_iter())
+        .filter_map(|program| Some((program, version(program)?)))
+        .collect()
+}
+
+/// One file of a release.
+struct Artifact {
+    host: &'static str,
+    folder: String,
+    file: String,
+    checksums: String,
+}
+
+fn artifact(program: Program, version: &Version, arch: Arch) -> Artifact {
+    let github = |repository: &str| format!("{repository}/releases/download/v{version}");
+    let (host, folder, file) = match program {
+        Program::Kubelet => (
+            "https://dl.k8s.io",
+            format!("release/v{version}/bin/linux/{arch}"),
+            "kubelet".into(),
+        ),
+        Program::Containerd => (
+            GITHUB,
+            github("containerd/containerd"),
+            format!("containerd-{version}-linux-{arch}.tar.gz"),
+        ),
+        Program::Runc => (
+            GITHUB,
+            github("opencontainers/runc"),
+            format!("runc.{arch}"),
+        ),
+        Program::Cni => (
+            GITHUB,
+            github("containernetworking/plugins"),
+            format!("cni-plugins-linux-{arch}-v{version}.tgz"),
+        ),
+        Program::Crictl => (
+            GITHUB,
+            github("kubernetes-sigs/cri-tools"),
+            format!("crictl-v{version}-linux-{arch}.tar.gz"),
+        ),
+        Program::Etcd => (
+            GITHUB,
+            github("etcd-io/etcd"),
+            format!("etcd-v{version}-linux-{arch}.tar.gz"),
+        ),
+    };
+    let checksums = match program {
+        Program::Kubelet | Program::Cni | Program::Crictl => format!("{file}.sha256"),
+        Program::Containerd => format!("{file}.sha256sum"),
+        Program::Runc => "runc.sha256sum".into(),
+        Program::Etcd => "SHA256SUMS".into(),
+    };
+    Artifact {
+        host,
+        folder,
+        file,
+        checksums,
+    }
+}
+
+fn placement(program: Program) -> (Option<Install>, Option<Extract>) {
+    let install = |path| {
+        let (path, mode) = (AbsolutePath::known(path), Some(Mode::EXECUTABLE));
+        (Some(Install { path, mode }), None)
+    };
+    let extract = |to, strip_components, include: &[&str]| {
+        let extract = Extract {
+            to: AbsolutePath::known(to),
+            strip_components,
+            include: include.iter().flat_map(|text| text.parse()).collect(),
+            keep_owners: false,
+        };
+        (None, Some(extract))
+    };
+    match program {
+        Program::Kubelet => install("/usr/local/bin/kubelet"),
+        Program::Containerd => extract("/usr/local", 0, &[]),
+        Program::Runc => install("/usr/local/sbin/runc"),
+        Program::Cni => extract("/opt/cni/bin", 0, &[]),
+        Program::Crictl => extract("/usr/local/bin", 0, &[]),
+        Program::Etcd => extract("/usr/local/bin", 1, &["etcd", "etcdctl", "etcdutl"]),
+    }
+}
+
+/// The asset that supplies `program` on each of `arches`.
+pub async fn lock(
+    sources: &Sources,
+    versions: &Versions,
+    (program, version): (Program, Version),
+    arches: &[Arch],
+) -> Result<Asset> {
+    let resolved = try_join_all(arches.iter().map(|arch| async {
+        let artifact = artifact(program, &version, *arch);
+        let found = resolve(sources, versions, &artifact).await;
+        found.with_context(|| format!("cannot lock {} {version} for {}", program.key(), *arch))
+    }))
+    .await?;
+    let each = || arches.iter().copied().zip(&resolved);
+    let sizes: Option<Vec<_>> = each().map(|(arch, r)| Some((arch, r.size?))).collect();
+    let (install, extract) = placement(program);
+    Ok(Asset {
+        name: Name::known(program.asset()),
+        urls: PerArch::from_pairs(each().map(|(arch, r)| (arch, r.urls.clone()))),
+        sha256: Some(PerArch::from_pairs(
+            each().map(|(arch, r)| (arch, r.sha256)),
+        )),
+        sha512: None,
+        size: sizes.map(PerArch::from_pairs),
+        version: Some(version),
+        install,
+        extract,
+    })
+}
+
+struct Resolved {
+    urls: Vec<Source>,
+    sha256: Sha256,
+    size: Option<Size>,
+}
+
+async fn resolve(sources: &Sources, versions: &Versions, artifact: &Artifact) -> Result<Resolved> {
+    let mut hosts: Vec<_> = versions.mirrors.iter().map(|url| url.trimmed()).collect();
+    if hosts.is_empty() {
+        hosts.push(artifact.host.into());
+    }
+    let locations = |file: &str| {
+        let urls = hosts
+            .iter()
+            .map(|host| format!("{host}/{}/{file}", artifact.folder));
+        (urls.map(|url| url.parse().map_err(|cause| anyhow!("{cause}"))))
+            .collect::<Result<Vec<Location>>>()
+    };
+    let (files, checksums) = (locations(&artifact.file)?, locations(&artifact.checksums)?);
+    // Each round asks every mirror, so that a dead one does not hold up the others.
+    let (index, sha256) = retry("reading checksums", sources.deadline, || async {
+        let (mut reasons, mut may_pass) = (String::new(), false);
+        for (index, location) in checksums.iter().enumerate() {
+            match read_checksum(sources, location, &artifact.file).await {
+                Ok(sha256) => return Ok((index, sha256)),
+                Err(fault) => {
+                    may_pass |= matches!(fault, Fault::Transient { .. });
+                    reasons += &format!("\n    {location}: {:#}", fault.into_cause());
+                }
+            }
+        }
+        let cause = anyhow!("is that a released version?{reasons}");
+        Err(if may_pass {
+            Fault::transient(cause)
+        } else {
+            Fault::permanent(cause)
+        })
+    })
+    .await?;
+    Ok(Resolved {
+        size: size(sources, &files[index]).await,
+        urls: files.into_iter().map(Source).collect(),
+        sha256,
+    })
+}
+
+async fn read_checksum(
+    sources: &Sources,
+    location: &Location,
+    file: &str,
+) -> Result<Sha256, Fault> {
+    let body = sources.open(location, 0, http::IDLE).await?;
+    let bytes = body.collect(CHECKSUM_FILE_LIMIT).await?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(find_checksum(&text, file).with_context(|| format!("it has no SHA-256 for {file}"))?)
+}
+
+/// The size that the server announces. Without one, downloads have only the general limit.
+async fn size(sources: &Sources, location: &Location) -> Option<Size> {
+    let Location::Http(url) = location else {
+        return None;
+    };
+    let request = sources.http.client().ok()?.head(url.clone());
+    let response = http::success(http::send(request, http::IDLE).await.ok()?).ok()?;
+    let length = response.headers().get(CONTENT_LENGTH)?.to_str().ok()?;
+    length.parse().ok().filter(|size| *size > 0).map(Size)
+}
+
+/// Reads a bare hash, or `sha256sum`'s lines, which may be wrapped in a PGP signature.
+fn find_checksum(text: &str, file: &str) -> Option<Sha256> {
+    let named = |line: &str| {
+        let (hash, name) = line.trim().split_once(char::is_whitespace)?;
+        let name = name.trim().trim_start_matches('*');
+        (name.rsplit('/').next() == Some(file)).then(|| hash.parse().ok())?
+    };
+    text.parse().ok().or_else(|| text.lines().find_map(named))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_styles_of_checksum_file_are_read() {
+        let (right, other) = ("ab".repeat(32), "cd".repeat(32));
+        for text in [
+            right.clone(),
+            format!("{}\r\n", right.to_uppercase()),
+            format!("{right} *out/runc.amd64\n"),
+            format!(
+                "-----BEGIN PGP SIGNED MESSAGE-----\n\n{other}  runc.amd64.asc\n{right}  runc.amd64\n"
+            ),
+        ] {
+            assert_eq!(
+                find_checksum(&text, "runc.amd64"),
+                right.parse().ok(),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn another_files_hash_or_an_error_page_is_not_taken() {
+        for text in [format!("{}  runc.arm64", "ab".repeat(32)), "<html>".into()] {
+            assert_eq!(find_checksum(&text, "runc.amd64"), None);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Downloads: hashed and unpacked in one streaming pass, and kept in a content-addressed cache.
+
+mod archive;
+mod cache;
+mod compression;
+mod hashing;
+pub mod lock;
+mod staging;
+mod transfer;
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tokio::sync::{OwnedMutexGuard, Semaphore};
+use tokio::task::block_in_place;
+
+pub use cache::Cache;
+pub use compression::decompress;
+pub use hashing::{Fingerprint, digest_of};
+pub use staging::{Item, Shape, Staged};
+
+use crate::config::assets::{Download, Extract};
+use crate::config::values::{AbsolutePath, Digest, Mode};
+use crate::host::fs::{self, At};
+use crate::source::Sources;
+use archive::{Trust, Unpacked};
+use hashing::Hashing;
+use transfer::{Blocking, Stop, Transfer};
+
+const CONCURRENT_DOWNLOADS: usize = 8;
+/// The most that one download may hold, packed or unpacked.
+const BYTE_LIMIT: u64 = 16 << 30;
+
+pub struct Fetcher {
+    sources: Sources,
+    cache: Cache,
+    idle: Duration,
+    slots: Semaphore,
+    /// Assets with one hash take turns, so that all but the first read the cache.
+    turns: Mutex<HashMap<Digest, Arc<tokio::sync::Mutex<()>>>>,
+}
+
+/// One download, and what to call it.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub name: &'a str,
+    pub download: &'a Download,
+}
+
+impl Fetcher {
+    pub fn new(sources: Sources, cache: Cache, idle: Duration) -> Self {
+        Self {
+            sources,
+            cache,
+            idle,
+            slots: Semaphore::new(CONCURRENT_DOWNLOADS),
+            turns: Mutex::default(),
+        }
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    /// The path of a verified copy in the cache.
+    pub async fn cached(&self, request: Request<'_>) -> Result<PathBuf> {
+        self.fetch(request, |_| Ok(())).await?;
+        self.cache.entry(&request.download.digest)
+    }
+
+    /// Stages one file in a private folder below `near`, on its destination's filesystem.
+    pub async fn file(
+        &self,
+        request: Request<'_>,
+        path: &AbsolutePath,
+        mode: Mode,
+        near: &Path,
+    ) -> Result<Staged> {
+        let stage = |content: &mut dyn Read| Staged::single(near, path, mode, content);
+        let staged = self.fetch(request, stage).await?;
+        block_in_place(|| staged.sealed())
+    }
+
+    /// Stages an archive's entries in a private folder below `near`.
+    pub async fn archive(
+        &self,
+        request: Request<'_>,
+        extract: &Extract,
+        near: &Path,
+    ) -> Result<Staged> {
+        let mut trust = Trust::unverified(request.download.size);
+        loop {
+            let unpack = |content: &mut dyn Read| archive::unpack(content, extract, near, trust);
+            match self.fetch(request, unpack).await? {
+                Unpacked::Staged(staged) => return block_in_place(|| staged.sealed()),
+                Unpacked::TooBigToTrust => trust = Trust::Verified,
+            }
+        }
+    }
+
+    /// Streams the content through `consume`, from the cache or else from the mirrors, and returns
+    /// its result only if the hash matches.
+    async fn fetch<T>(
+        &self,
+        request: Request<'_>,
+        mut consume: impl FnMut(&mut dyn Read) -> Result<T>,
+    ) -> Result<T> {
+        let _turn = self.turn(request.download.digest).await;
+        let _slot = self.slots.acquire().await?;
+        block_in_place(|| match self.read_cache(request, &mut consume)? {
+            Some(value) => Ok(value),
+            None => self.read_mirrors(request, &mut consume),
+        })
+    }
+
+    async fn turn(&self, digest: Digest) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+            turns.entry(digest).or_default().clone()
+        };
+        turn.lock_owned().await
+    }
+
+    fn read_cache<T>(
+        &self,
+        Request { name, download }: Request,
+        consume: &mut impl FnMut(&mut dyn Read) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let path = self.cache.entry(&download.digest)?;
+        let Some(file) = fs::open(&path)? else {
+            return Ok(None);
+        };
+        let mut content = Hashing::new(file, &download.digest);
+        let outcome = consume(&mut content);
+        if content.finish().is_ok_and(|found| found == download.digest) {
+            return outcome.map(Some);
+        }
+        // The cache is never flushed, so a power cut can leave an entry short.
+        log::warn!("{name}: the cached copy is damaged; downloading it again");
+        fs::remove(&path).map(|()| None)
+    }
+
+    fn read_mirrors<T>(
+        &self,
+        Request { name, download }: Request,
+        consume: &mut impl FnMut(&mut dyn Read) -> Result<T>,
+    ) -> Result<T> {
+        let entry = self.cache.entry(&download.digest)?;
+        let mut transfer = Transfer::new(name, download, &self.sources, self.idle);
+        loop {
+            let (copy, copy_path) = self.cache.begin(&download.digest)?;
+            let mut stream = Blocking::new(&mut transfer, copy, &entry);
+            let mut content = Hashing::new(&mut stream, &download.digest);
+            // An error from `consume` counts only once the bytes are known to be the right ones.
+            let outcome = consume(&mut content);
+            match (content.finish(), stream.stop.take()) {
+                (_, Some(Stop::GiveUp(cause))) => return Err(cause),
+                (_, Some(Stop::StartOver)) => transfer.start_over(),
+                (Err(cause), None) => bail!(cause),
+                (Ok(found), None) if found != download.digest => transfer.mismatch(&found),
+                (Ok(_), None) => {
+                    std::fs::rename(&copy_path, &entry).at("write", &entry)?;
+                    return outcome;
+                }
+            }
+        }
+    }
+}

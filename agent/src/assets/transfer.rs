@@ -1,0 +1,347 @@
+//! One unbroken stream of bytes out of mirrors that may stall, cut off, refuse or lie.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use bytes::{Buf, Bytes};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use reqwest::StatusCode;
+
+use super::BYTE_LIMIT;
+use crate::config::assets::Download;
+use crate::config::values::Digest;
+use crate::host::fs::At;
+use crate::logging::BARS;
+use crate::source::http::Refused;
+use crate::source::retry::{Backoff, Fault};
+use crate::source::{Body, Sources};
+
+/// With no untried mirror to turn to, a silent one is given this many times as long.
+const LAST_RESORT_PATIENCE: u32 = 3;
+
+pub(super) enum Stop {
+    /// The bytes so far are of no use.
+    StartOver,
+    GiveUp(anyhow::Error),
+}
+
+#[derive(Clone)]
+enum Standing {
+    Untried,
+    Tried,
+    /// Worth another try in the next round.
+    Failed(String),
+    Rejected(String),
+}
+
+pub(super) struct Transfer<'a> {
+    name: &'a str,
+    download: &'a Download,
+    sources: &'a Sources,
+    idle: Duration,
+    standings: Vec<Standing>,
+    /// The mirror being read, or the next to try in this round.
+    current: usize,
+    /// The open body, and the offset of its next byte.
+    body: Option<(Body, u64)>,
+    /// How many bytes have been handed on.
+    offset: u64,
+    furthest: u64,
+    contributors: BTreeSet<usize>,
+    /// Cleared once a mix of mirrors gave a wrong hash, since the culprit is then unknown.
+    may_mix: bool,
+    backoff: Backoff,
+    retry_after: Option<Duration>,
+    bar: ProgressBar,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn new(
+        name: &'a str,
+        download: &'a Download,
+        sources: &'a Sources,
+        idle: Duration,
+    ) -> Self {
+        let layout = "{prefix:20!} {wide_bar} {bytes:>10} / {total_bytes:<10} {bytes_per_sec:>12}";
+        let bar = ProgressBar::no_length()
+            .with_style(ProgressStyle::with_template(layout).expect("the layout is valid"))
+            .with_prefix(name.to_owned())
+            .with_finish(ProgressFinish::AndClear);
+        Self {
+            name,
+            download,
+            sources,
+            idle,
+            standings: vec![Standing::Untried; download.mirrors.len()],
+            current: 0,
+            body: None,
+            offset: 0,
+            furthest: 0,
+            contributors: BTreeSet::new(),
+            may_mix: true,
+            backoff: Backoff::new(sources.deadline),
+            retry_after: None,
+            bar: BARS.add(bar),
+        }
+    }
+
+    pub fn start_over(&mut self) {
+        self.body = None;
+        self.offset = 0;
+        self.contributors.clear();
+    }
+
+    /// The whole stream came, and its hash was `found`.
+    pub fn mismatch(&mut self, found: &Digest) {
+        if self.is_mixed() {
+            log::warn!(
+                "{}: parts from several mirrors gave a wrong hash",
+                self.name
+            );
+            self.may_mix = false;
+        } else {
+            let expected = self.download.digest;
+            self.fail(Fault::permanent(anyhow!(
+                "hash mismatch: expected {expected}, got {found}"
+            )));
+        }
+        self.start_over();
+    }
+
+    /// Whether any bytes came from another mirror than the current one.
+    fn is_mixed(&self) -> bool {
+        self.contributors.iter().any(|other| *other != self.current)
+    }
+
+    /// The next bytes, or `None` at the end.
+    async fn next(&mut self) -> Result<Option<Bytes>, Stop> {
+        let deadline = self.sources.deadline;
+        let next = deadline.bound("downloading", async {
+            loop {
+                match self.step().await {
+                    Ok(chunk) => return Ok(chunk),
+                    Err(Setback::Stop(stop)) => return Err(stop),
+                    Err(Setback::Fault(fault)) => self.fail(fault),
+                }
+            }
+        });
+        // A mirror that is always ready would never let the timer fire.
+        let is_late = deadline.remaining().is_some_and(|left| left.is_zero());
+        match next.await {
+            Ok(outcome) if !is_late => outcome,
+            _ => Err(self.give_up("timed out")),
+        }
+    }
+
+    async fn step(&mut self) -> Result<Option<Bytes>, Setback> {
+        loop {
+            let Some((body, position)) = &mut self.body else {
+                self.choose_mirror().await?;
+                self.open().await?;
+                continue;
+            };
+            let Some(mut chunk) = body.chunk().await? else {
+                let expected = self.download.size.or(body.size).unwrap_or(self.offset);
+                return match *position < expected {
+                    true => {
+                        Err(Fault::transient(anyhow!("it ended after {position} bytes")).into())
+                    }
+                    false => Ok(None),
+                };
+            };
+            // A server that ignores ranges sends again what we have.
+            let known = self
+                .offset
+                .saturating_sub(*position)
+                .min(chunk.len() as u64);
+            *position += chunk.len() as u64;
+            let limit = self.download.size.unwrap_or(BYTE_LIMIT);
+            if *position > limit {
+                self.fail(Fault::permanent(anyhow!("it sent more than {limit} bytes")));
+                return Err(Stop::StartOver.into());
+            }
+            chunk.advance(known as usize);
+            if !chunk.is_empty() {
+                self.advance(chunk.len() as u64);
+                return Ok(Some(chunk));
+            }
+        }
+    }
+
+    fn advance(&mut self, count: u64) {
+        self.offset += count;
+        self.contributors.insert(self.current);
+        self.bar.set_position(self.offset);
+        if self.offset > self.furthest {
+            self.furthest = self.offset;
+            self.backoff = Backoff::new(self.sources.deadline);
+        }
+    }
+
+    /// Moves to the next mirror that is not rejected, pausing between rounds.
+    async fn choose_mirror(&mut self) -> Result<(), Stop> {
+        let is_open = |standing: &Standing| !matches!(standing, Standing::Rejected(_));
+        if let Some(skipped) = self.standings[self.current..].iter().position(is_open) {
+            self.current += skipped;
+            return Ok(());
+        }
+        let Some(first) = self.standings.iter().position(is_open) else {
+            return Err(self.give_up("no mirror has it"));
+        };
+        let Some(pause) = self.backoff.next_pause(self.retry_after.take()) else {
+            return Err(self.give_up("timed out"));
+        };
+        log::info!("{}: trying again in {pause:.1?}", self.name);
+        tokio::time::sleep(pause).await;
+        self.current = first;
+        Ok(())
+    }
+
+    async fn open(&mut self) -> Result<(), Setback> {
+        if !self.may_mix && self.is_mixed() {
+            return Err(Stop::StartOver.into());
+        }
+        if matches!(self.standings[self.current], Standing::Untried) {
+            self.standings[self.current] = Standing::Tried;
+        }
+        let idle = match self
+            .standings
+            .iter()
+            .any(|s| matches!(s, Standing::Untried))
+        {
+            true => self.idle,
+            false => self.idle * LAST_RESORT_PATIENCE,
+        };
+        let location = &self.download.mirrors[self.current];
+        log::debug!("{}: asking {location} from byte {}", self.name, self.offset);
+        let body = match self.sources.open(location, self.offset, idle).await {
+            Err(Fault::Permanent(cause)) if self.offset > 0 && is_bad_range(&cause) => {
+                return Err(Stop::StartOver.into());
+            }
+            opened => opened?,
+        };
+        let refuse = |cause| Err(Fault::Permanent(cause).into());
+        match (body.size, self.download.size) {
+            (Some(offered), Some(size)) if offered != size => {
+                return refuse(anyhow!("it has {offered} bytes, but `size` is {size}"));
+            }
+            (Some(offered), _) if offered > BYTE_LIMIT => {
+                return refuse(anyhow!("it is over the limit of 16 GiB"));
+            }
+            (Some(offered), _) if offered < self.offset => return Err(Stop::StartOver.into()),
+            _ if body.start > self.offset => return refuse(anyhow!("it sent the wrong range")),
+            _ => {}
+        }
+        if let Some(size) = body.size.or(self.download.size) {
+            self.bar.set_length(size);
+        }
+        let start = body.start;
+        self.body = Some((body, start));
+        Ok(())
+    }
+
+    fn fail(&mut self, fault: Fault) {
+        let standing: fn(String) -> Standing = match &fault {
+            Fault::Transient { retry_after, .. } => {
+                self.retry_after = self.retry_after.max(*retry_after);
+                Standing::Failed
+            }
+            Fault::Permanent(_) => Standing::Rejected,
+        };
+        let reason = format!("{:#}", fault.into_cause());
+        log::warn!(
+            "{}: {}: {reason}",
+            self.name,
+            self.download.mirrors[self.current]
+        );
+        self.standings[self.current] = standing(reason);
+        self.body = None;
+        self.current += 1;
+    }
+
+    fn give_up(&self, why: &str) -> Stop {
+        let mut message = format!("cannot download it: {why}");
+        for (location, standing) in self.download.mirrors.iter().zip(&self.standings) {
+            let reason = match standing {
+                Standing::Untried => "not tried",
+                Standing::Tried => "it did not finish",
+                Standing::Failed(reason) | Standing::Rejected(reason) => reason,
+            };
+            message += &format!("\n    {location}: {reason}");
+        }
+        Stop::GiveUp(anyhow!(message))
+    }
+}
+
+fn is_bad_range(cause: &anyhow::Error) -> bool {
+    matches!(
+        cause.downcast_ref(),
+        Some(Refused(StatusCode::RANGE_NOT_SATISFIABLE))
+    )
+}
+
+enum Setback {
+    /// Of the current mirror.
+    Fault(Fault),
+    Stop(Stop),
+}
+
+impl From<Fault> for Setback {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl From<Stop> for Setback {
+    fn from(stop: Stop) -> Self {
+        Self::Stop(stop)
+    }
+}
+
+/// A transfer as a `Read`, for the decompressors. It also writes the cache's copy.
+pub(super) struct Blocking<'a, 'b> {
+    transfer: &'a mut Transfer<'b>,
+    copy: File,
+    copy_name: &'a Path,
+    /// `None` after the end.
+    chunk: Option<Bytes>,
+    /// Why reading failed, kept aside because the readers above would blur it.
+    pub stop: Option<Stop>,
+}
+
+impl<'a, 'b> Blocking<'a, 'b> {
+    pub fn new(transfer: &'a mut Transfer<'b>, copy: File, copy_name: &'a Path) -> Self {
+        Self {
+            transfer,
+            copy,
+            copy_name,
+            chunk: Some(Bytes::new()),
+            stop: None,
+        }
+    }
+
+    fn refill(&mut self) -> Result<(), Stop> {
+        self.chunk = tokio::runtime::Handle::current().block_on(self.transfer.next())?;
+        let copied = self
+            .copy
+            .write_all(self.chunk.as_deref().unwrap_or_default());
+        copied.at("write", self.copy_name).map_err(Stop::GiveUp)
+    }
+}
+
+impl Read for Blocking<'_, '_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.stop.is_none() && self.chunk.as_ref().is_some_and(Bytes::is_empty) {
+            self.stop = self.refill().err();
+        }
+        match (&self.stop, &mut self.chunk) {
+            (Some(_), _) => Err(io::Error::other("the download stopped")),
+            (None, Some(chunk)) => chunk.reader().read(buffer),
+            (None, None) => Ok(0),
+        }
+    }
+}

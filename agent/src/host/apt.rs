@@ -1,0 +1,134 @@
+//! Installing packages with apt, beside whatever else is using it.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Output;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::process::Command;
+
+use super::command::{self, command};
+use super::{Root, dpkg, lock};
+use crate::source::Deadline;
+use crate::source::http::Proxies;
+use crate::source::retry::{Fault, retry};
+
+const DPKG_LOCKS: [&str; 2] = ["/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock"];
+const APT_LOCKS: [&str; 2] = ["/var/lib/apt/lists/lock", "/var/cache/apt/archives/lock"];
+/// Files that nodeboot wrote before a package arrived stay, without a prompt.
+const KEEP_CONFIG_FILES: [&str; 2] = ["--force-confdef", "--force-confold"];
+
+pub struct Apt<'a> {
+    pub proxies: &'a Proxies,
+    pub deadline: Deadline,
+}
+
+/// Whether some program is installing right now, so that a half-done database means nothing.
+pub fn is_busy() -> bool {
+    (DPKG_LOCKS.iter()).any(|path| lock::holder(Path::new(path)).is_some())
+}
+
+impl Apt<'_> {
+    /// Installs packages by name, or `.deb` files by absolute path.
+    pub async fn install(&self, targets: &[OsString]) -> Result<()> {
+        retry("installing packages", self.deadline, || async {
+            self.install_once(targets).await
+        })
+        .await
+    }
+
+    async fn install_once(&self, targets: &[OsString]) -> Result<(), Fault> {
+        if let Err(cause) = self.finish_interrupted().await {
+            // Dependencies may be missing still, and the install below brings them.
+            log::warn!("{cause:#}");
+        }
+        let mut install = self.apt_get("install");
+        install.args(["--yes", "--fix-broken", "--no-remove", "--allow-downgrades"]);
+        install.arg("--no-install-recommends").arg("--");
+        install.args(targets);
+        if self.run(&mut install).await?.status.success() {
+            return Ok(());
+        }
+
+        log::info!("refreshing the package index");
+        // One dead repository fails the refresh, but the others are refreshed all the same.
+        let refresh = self.run(&mut self.apt_get("update")).await?;
+        let output = self.run(&mut install).await?;
+        if output.status.success() {
+            return Ok(());
+        }
+        let mut cause = command::describe_failure(&install, &output);
+        if may_pass(&refresh) {
+            cause += "\n  and refreshing the index said:";
+            cause += &command::quote(&String::from_utf8_lossy(&refresh.stderr));
+        }
+        Err(match may_pass(&output) || may_pass(&refresh) {
+            true => Fault::transient(anyhow!(cause)),
+            false => Fault::permanent(anyhow!(cause)),
+        })
+    }
+
+    /// Configures what an interrupted install left half done.
+    pub async fn finish_interrupted(&self) -> Result<()> {
+        self.wait_for_locks().await?;
+        if !dpkg::Database::read(&Root::live())?.interrupted {
+            return Ok(());
+        }
+        log::info!("finishing an interrupted package install");
+        let mut configure = self.command("dpkg");
+        configure
+            .args(KEEP_CONFIG_FILES)
+            .args(["--configure", "-a"]);
+        command::run(&mut configure, self.deadline).await.map(drop)
+    }
+
+    /// The name and version in a `.deb` file.
+    pub async fn identify(&self, file: &Path) -> Result<(String, String)> {
+        let mut show = self.command("dpkg-deb");
+        show.arg("--field").arg(file).args(["Package", "Version"]);
+        let control = command::run(&mut show, self.deadline).await?;
+        let field = |name| dpkg::field(&control, name).map(String::from);
+        (field("Package").zip(field("Version"))).context("the file has no name or version")
+    }
+
+    async fn wait_for_locks(&self) -> Result<()> {
+        for path in DPKG_LOCKS.iter().chain(&APT_LOCKS) {
+            lock::wait_until_free(Path::new(path), self.deadline).await?;
+        }
+        Ok(())
+    }
+
+    async fn run(&self, command: &mut Command) -> Result<Output> {
+        self.wait_for_locks().await?;
+        let child = command::spawn(command)?;
+        command::wait(command, child, self.deadline).await
+    }
+
+    fn apt_get(&self, verb: &str) -> Command {
+        let mut apt = self.command("apt-get");
+        // Pattern-Only keeps a name with a dot or a plus from being read as a regular expression.
+        for option in ["APT::Cmd::Pattern-Only=true", "Dpkg::Use-Pty=false"] {
+            apt.args(["-o", option]);
+        }
+        for option in KEEP_CONFIG_FILES {
+            apt.args(["-o", &format!("Dpkg::Options::={option}")]);
+        }
+        apt.args(["--quiet", verb]);
+        apt
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = command(program);
+        command.envs(self.proxies.variables());
+        command.env("DEBIAN_FRONTEND", "noninteractive");
+        // needrestart would restart services that are none of this install's business.
+        command.env("NEEDRESTART_SUSPEND", "1");
+        command
+    }
+}
+
+/// Whether apt complains of the network or of a lock that somebody took just before it.
+fn may_pass(output: &Output) -> bool {
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    complaints.contains("Failed to fetch") || complaints.contains("Could not get lock")
+}

@@ -1,0 +1,120 @@
+//! Discovering the facts. Under `--root` they come from the tree, and only the hardware's from here.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use caps::Capability;
+
+use super::fs::At;
+use super::{Root, capabilities, network, systemd};
+use crate::config::values::{AbsolutePath, Arch, Sha256};
+use crate::facts::{AgentBinary, CgroupDriver, Facts, Os};
+
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
+const NETWORK_MANAGER_UPSTREAMS: &str = "/run/NetworkManager/no-stub-resolv.conf";
+
+pub fn gather(root: &Root) -> Result<Facts> {
+    let hardware = Facts {
+        arch: match cfg!(target_arch = "aarch64") {
+            true => Arch::Arm64,
+            false => Arch::Amd64,
+        },
+        cpus: online_cpus(),
+        memory_bytes: nix::sys::sysinfo::sysinfo()?.ram_total(),
+        os: os(root)?,
+        resolv_conf: resolv_conf(root)?.map(AbsolutePath::known),
+        ..Facts::default()
+    };
+    if !root.is_live() {
+        let text = root.text("/etc/hostname")?;
+        let hostname = text.lines().find(|l| !l.is_empty() && !l.starts_with('#'));
+        return Ok(Facts {
+            hostname: hostname.map(String::from),
+            ..hardware
+        });
+    }
+    let primary = network::primary();
+    let exists = |path| Path::new(path).exists();
+    Ok(Facts {
+        hostname: nix::unistd::gethostname()?.into_string().ok(),
+        addresses: primary.addresses,
+        mtu: primary.mtu,
+        cgroup_version: match exists("/sys/fs/cgroup/cgroup.controllers") {
+            true => 2,
+            false => 1,
+        },
+        cgroup_driver: match systemd::is_running() {
+            true => CgroupDriver::Systemd,
+            false => CgroupDriver::Cgroupfs,
+        },
+        container: exists("/run/systemd/container"),
+        can_lower_oom_score: capabilities::services_can_have(Capability::CAP_SYS_RESOURCE),
+        ..hardware
+    })
+}
+
+/// The machine's, not this process's share, which differs between a shell and a unit.
+fn online_cpus() -> u32 {
+    let table = std::fs::read_to_string("/proc/stat").unwrap_or_default();
+    let rows = table.lines().filter(|row| row.starts_with("cpu"));
+    (rows.count() as u32).saturating_sub(1).max(1)
+}
+
+/// Where the running binary is. One that is not installed yet must be hashed, so ask only if needed.
+pub fn agent_binary(root: &Root) -> Result<AgentBinary> {
+    let running = std::env::current_exe().context("cannot find nodeboot's own binary")?;
+    // After an upgrade the kernel marks the name of the binary that still runs.
+    let name = running.to_string_lossy();
+    let name = name.trim_end_matches(" (deleted)");
+    if root.is_live() && [AgentBinary::HOME, "/usr/bin/nodeboot"].contains(&name) {
+        return Ok(AgentBinary::Installed(AbsolutePath::known(name)));
+    }
+    let sha256 = Sha256::of(&std::fs::read(&running).at("read", &running)?);
+    Ok(AgentBinary::Loose {
+        path: running,
+        sha256,
+    })
+}
+
+fn os(root: &Root) -> Result<Os> {
+    let mut text = root.text("/etc/os-release")?;
+    if text.is_empty() {
+        text = root.text("/usr/lib/os-release")?;
+    }
+    let field = |name: &str| {
+        let mut pairs = text.lines().filter_map(|line| line.split_once('='));
+        let value = pairs.find(|(key, _)| *key == name).map_or("", |kv| kv.1);
+        value.trim().trim_matches(['"', '\'']).to_owned()
+    };
+    Ok(Os {
+        id: field("ID"),
+        id_like: field("ID_LIKE")
+            .split_whitespace()
+            .map(String::from)
+            .collect(),
+        version_id: field("VERSION_ID"),
+    })
+}
+
+/// A loopback name server is out of a pod's reach, and makes the cluster's DNS ask itself.
+fn resolv_conf(root: &Root) -> Result<Option<&'static str>> {
+    let is_stub = |path| -> Result<Option<bool>> {
+        let text = root.text(path)?;
+        let servers = text.lines().filter_map(|l| l.strip_prefix("nameserver"));
+        let servers = servers.filter_map(|server| server.trim().parse::<IpAddr>().ok());
+        Ok(servers.map(|ip| ip.is_loopback()).reduce(|a, b| a && b))
+    };
+    let is_resolveds = root.follow(RESOLV_CONF)?.ends_with("stub-resolv.conf");
+    if !is_resolveds && is_stub(RESOLV_CONF)? != Some(true) {
+        return Ok(Some(RESOLV_CONF));
+    }
+    for path in [RESOLVED_UPSTREAMS, NETWORK_MANAGER_UPSTREAMS] {
+        if is_stub(path)? == Some(false) {
+            return Ok(Some(path));
+        }
+    }
+    // Early in a boot, and in a tree that is not running, resolved's file is yet to be filled.
+    Ok(is_resolveds.then_some(RESOLVED_UPSTREAMS))
+}

@@ -1,0 +1,315 @@
+//! Atomic and durable changes to files. Paths here are real ones, as [`super::Root`] gives them.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
+use tempfile::{TempDir, TempPath};
+
+use crate::config::values::Mode;
+
+/// Starts the name of everything unfinished, so that a later run can sweep it up.
+const TEMPORARY: &str = ".nodeboot-tmp-";
+/// With more files than this, one flush of the filesystem beats a flush of each.
+const FEW: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mode: Mode,
+    /// `None` leaves it to whoever runs nodeboot.
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+}
+
+impl Attributes {
+    pub fn of(metadata: &Metadata) -> Self {
+        Self {
+            mode: Mode::from_bits(metadata.mode()),
+            uid: Some(metadata.uid()),
+            gid: Some(metadata.gid()),
+        }
+    }
+
+    pub fn hold_for(self, metadata: &Metadata) -> bool {
+        self.mode == Mode::from_bits(metadata.mode())
+            && self.uid.is_none_or(|uid| uid == metadata.uid())
+            && self.gid.is_none_or(|gid| gid == metadata.gid())
+    }
+
+    /// Sets them on an open file. The mode comes last, since a change of owner clears setuid.
+    fn set(self, file: &File) -> io::Result<()> {
+        if self.uid.is_some() || self.gid.is_some() {
+            std::os::unix::fs::fchown(file, self.uid, self.gid)?;
+        }
+        file.set_permissions(Permissions::from_mode(self.mode.bits()))
+    }
+}
+
+impl From<Mode> for Attributes {
+    fn from(mode: Mode) -> Self {
+        let (uid, gid) = (None, None);
+        Self { mode, uid, gid }
+    }
+}
+
+/// Adds the path, and for a full or read-only filesystem its name, to an I/O error.
+pub trait At<T> {
+    /// `action` completes "cannot ...".
+    fn at(self, action: &str, path: &Path) -> Result<T>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, action: &str, path: &Path) -> Result<T> {
+        self.map_err(|error| failure(action, path, error))
+    }
+}
+
+pub fn failure(action: &str, path: &Path, error: io::Error) -> anyhow::Error {
+    let filesystem = || mount_point(path).display();
+    let advice = match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => format!(
+            "; free some blocks or inodes on the filesystem at {} and run again",
+            filesystem()
+        ),
+        ErrorKind::ReadOnlyFilesystem => format!("; it is mounted at {}", filesystem()),
+        _ => String::new(),
+    };
+    anyhow!("cannot {action} {}: {error}{advice}", path.display())
+}
+
+fn mount_point(path: &Path) -> &Path {
+    let mut existing = (path.ancestors()).filter_map(|p| Some((p, p.metadata().ok()?.dev())));
+    let Some((nearest, device)) = existing.next() else {
+        return path;
+    };
+    let top = existing.take_while(|(_, other)| *other == device).last();
+    top.map_or(nearest, |(top, _)| top)
+}
+
+pub fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if is_absent(&error) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// What is at `path` itself, even a symlink.
+pub fn inspect(path: &Path) -> Result<Option<Metadata>> {
+    unless_absent(path.symlink_metadata()).at("look at", path)
+}
+
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    unless_absent(fs::read(path)).at("read", path)
+}
+
+pub fn open(path: &Path) -> Result<Option<File>> {
+    unless_absent(File::open(path)).at("open", path)
+}
+
+pub fn list(folder: &Path) -> Result<Vec<String>> {
+    let entries = unless_absent(fs::read_dir(folder)).at("list", folder)?;
+    let names = (entries.into_iter().flatten())
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = names.collect::<io::Result<Vec<_>>>().at("list", folder)?;
+    names.sort();
+    Ok(names)
+}
+
+pub fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// Creates `folder` with `mode`, and its missing parents with the usual one.
+pub fn create_folder(folder: &Path, mode: Mode) -> Result<()> {
+    let missing: Vec<_> = folder.ancestors().take_while(|p| !p.is_dir()).collect();
+    for path in missing.iter().rev() {
+        let mode = if *path == folder {
+            mode
+        } else {
+            Mode::EXECUTABLE
+        };
+        make_folder(path, mode)?;
+    }
+    flush_folders(missing.iter().map(|path| parent(path).to_owned()).collect())
+}
+
+/// Creates one folder, unless it exists. The caller flushes its parent.
+pub fn make_folder(folder: &Path, mode: Mode) -> Result<()> {
+    match fs::DirBuilder::new().mode(mode.bits()).create(folder) {
+        Err(_) if folder.is_dir() => Ok(()),
+        outcome => outcome.at("create the folder", folder),
+    }
+}
+
+fn temporary() -> tempfile::Builder<'static, 'static> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(TEMPORARY);
+    builder
+}
+
+/// A file of mode 0600 that goes away unless it is renamed.
+pub fn temporary_file(folder: &Path) -> Result<(File, TempPath)> {
+    let file = temporary().tempfile_in(folder);
+    Ok(file.at("create a file in", folder)?.into_parts())
+}
+
+/// A folder of mode 0700 that goes away with all that is in it.
+pub fn temporary_folder(within: &Path) -> Result<TempDir> {
+    let private = Permissions::from_mode(Mode::PRIVATE_FOLDER.bits());
+    let folder = temporary().permissions(private).tempdir_in(within);
+    folder.at("create a folder in", within)
+}
+
+/// Removes what a killed run left unfinished in `folder`.
+pub fn sweep(folder: &Path) -> Result<()> {
+    for name in list(folder)? {
+        let path = folder.join(&name);
+        if name.starts_with(TEMPORARY) {
+            (fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))).at("remove", &path)?;
+        }
+    }
+    Ok(())
+}
+
+/// Copies `content` to a temporary file beside `destination`.
+pub fn stage(destination: &Path, mut content: impl io::Read) -> Result<TempPath> {
+    let (mut file, path) = temporary_file(parent(destination))?;
+    io::copy(&mut content, &mut file).at("write", destination)?;
+    start_writeback(&file);
+    Ok(path)
+}
+
+pub fn stage_symlink(destination: &Path, target: &Path) -> Result<TempPath> {
+    let link = |path: &Path| std::os::unix::fs::symlink(target, path);
+    let staged = temporary().make_in(parent(destination), link);
+    Ok(staged.at("create", destination)?.into_temp_path())
+}
+
+/// Lets the disk work while we go on, so that the final flush has little left to do.
+pub fn start_writeback(file: &File) {
+    // SAFETY: the call takes no pointers, and `file` keeps the descriptor open. It is only a hint.
+    unsafe { nix::libc::sync_file_range(file.as_raw_fd(), 0, 0, nix::libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+/// Gives files or folders their attributes, and makes them durable.
+pub fn seal<'a>(files: impl ExactSizeIterator<Item = (&'a Path, Attributes)>) -> Result<()> {
+    let mut flush = Flush::of(files.len());
+    for (path, attributes) in files {
+        let file = File::open(path).at("open", path)?;
+        attributes
+            .set(&file)
+            .at("set the owner and mode of", path)?;
+        flush.add(file, path)?;
+    }
+    flush.finish()
+}
+
+/// Makes the names in these folders durable.
+pub fn flush_folders(folders: BTreeSet<PathBuf>) -> Result<()> {
+    let mut flush = Flush::of(folders.len());
+    for folder in &folders {
+        if let Some(file) = open(folder)? {
+            flush.add(file, folder)?;
+        }
+    }
+    flush.finish()
+}
+
+/// Flushes a few files one by one, and many by their filesystems.
+struct Flush {
+    each: bool,
+    devices: HashSet<u64>,
+    filesystems: Vec<(File, PathBuf)>,
+}
+
+impl Flush {
+    fn of(count: usize) -> Self {
+        Self {
+            each: count <= FEW,
+            devices: HashSet::new(),
+            filesystems: Vec::new(),
+        }
+    }
+
+    fn add(&mut self, file: File, path: &Path) -> Result<()> {
+        if self.each {
+            return file.sync_all().at("flush", path);
+        }
+        if (self.devices).insert(file.metadata().at("look at", path)?.dev()) {
+            self.filesystems.push((file, path.to_owned()));
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<()> {
+        (self.filesystems.iter()).try_for_each(|(file, path)| {
+            nix::unistd::syncfs(file)
+                .map_err(Into::into)
+                .at("flush", path)
+        })
+    }
+}
+
+/// Gives a sealed file or a symlink its final name. The caller flushes the folder.
+pub fn rename(staged: &Path, destination: &Path) -> Result<()> {
+    match fs::rename(staged, destination) {
+        Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+            copy(staged, destination)?;
+            remove(staged)
+        }
+        outcome => outcome.at("replace", destination),
+    }
+}
+
+/// Atomically makes `destination` a copy of a file or symlink. The caller flushes the folder.
+fn copy(original: &Path, destination: &Path) -> Result<()> {
+    let metadata = original.symlink_metadata().at("look at", original)?;
+    let staged = if metadata.is_symlink() {
+        stage_symlink(destination, &fs::read_link(original).at("read", original)?)?
+    } else {
+        let staged = stage(destination, File::open(original).at("open", original)?)?;
+        let attributes = match nix::unistd::geteuid().is_root() {
+            true => Attributes::of(&metadata),
+            false => Attributes::of(&metadata).mode.into(),
+        };
+        seal([(&*staged, attributes)].into_iter())?;
+        staged
+    };
+    fs::rename(&staged, destination).at("replace", destination)
+}
+
+/// Keeps `original`, which is about to be replaced, as `backup`. The caller flushes the folder.
+pub fn back_up(original: &Path, backup: &Path) -> Result<()> {
+    remove(backup)?;
+    // A link also keeps times and extended attributes.
+    fs::hard_link(original, backup).or_else(|_| copy(original, backup))
+}
+
+/// Removes a file or symlink, if it is there. The caller flushes the folder.
+pub fn remove(path: &Path) -> Result<()> {
+    (unless_absent(fs::remove_file(path)).map(drop)).at("remove", path)
+}
+
+/// Removes a folder if it is empty, and says whether it is gone.
+pub fn remove_if_empty(folder: &Path) -> bool {
+    unless_absent(fs::remove_dir(folder)).is_ok()
+}
+
+/// Replaces one file, so that after any crash it is wholly old or wholly new.
+pub fn write(path: &Path, content: &[u8], mode: Mode) -> Result<()> {
+    create_folder(parent(path), Mode::EXECUTABLE)?;
+    let (mut file, staged) = temporary_file(parent(path))?;
+    file.write_all(content).at("write", path)?;
+    seal([(&*staged, mode.into())].into_iter())?;
+    rename(&staged, path)?;
+    flush_folders([parent(path).to_owned()].into())
+}

@@ -1,0 +1,108 @@
+//! nodeboot's block in `/etc/hosts`. The file is written in place, since a rename would cut it off
+//! from the pods that have it bind-mounted.
+
+use std::fs::OpenOptions;
+use std::net::IpAddr;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::fs::{self, At};
+use crate::config::values::Mode;
+
+pub const PATH: &str = "/etc/hosts";
+const BEGIN: &str = "# BEGIN nodeboot: edits to this block are overwritten";
+const END: &str = "# END nodeboot";
+/// Ends each of our lines, so that a damaged marker can never make another's line look like ours.
+const TAG: &str = " # nodeboot";
+
+/// `current` with our block holding exactly `entries`, and every other line as it was.
+pub fn render(current: &[u8], entries: &[(IpAddr, String)]) -> Vec<u8> {
+    let mut block = String::new();
+    if !entries.is_empty() {
+        let lines = entries
+            .iter()
+            .map(|(ip, name)| format!("{ip} {name}{TAG}\n"));
+        block = format!("{BEGIN}\n{}{END}\n", lines.collect::<String>());
+    }
+    let mut block = Some(block);
+    let mut rendered = Vec::new();
+    for line in current.split_inclusive(|byte| *byte == b'\n') {
+        let text = line.trim_ascii_end();
+        if text == BEGIN.as_bytes() || text == END.as_bytes() || text.ends_with(TAG.as_bytes()) {
+            rendered.extend(block.take().unwrap_or_default().bytes());
+        } else {
+            rendered.extend(line);
+        }
+    }
+    if let Some(block) = block.filter(|block| !block.is_empty()) {
+        if rendered.last().is_some_and(|byte| *byte != b'\n') {
+            rendered.push(b'\n');
+        }
+        rendered.extend(block.bytes());
+    }
+    rendered
+}
+
+pub fn write(path: &Path, entries: &[(IpAddr, String)]) -> Result<()> {
+    let Some(current) = fs::read(path)? else {
+        return fs::write(path, &render(b"", entries), Mode::PUBLIC);
+    };
+    let wanted = render(&current, entries);
+    if wanted == current {
+        return Ok(());
+    }
+    let kept = (current.iter().zip(&wanted))
+        .take_while(|(a, b)| a == b)
+        .count();
+    let mut padded = wanted.clone();
+    padded.resize(wanted.len().max(current.len()), b'\n');
+    let in_place = || {
+        let file = OpenOptions::new().write(true).open(path)?;
+        // Growing comes first, so that a full disk fails before a line is overwritten. Blank lines
+        // fill every gap, so that a reader never sees a short or garbled file.
+        let growth = vec![b'\n'; padded.len() - current.len()];
+        file.write_all_at(&growth, current.len() as u64)?;
+        file.write_all_at(&padded[kept..], kept as u64)?;
+        // Another writer may have appended meanwhile; then the blank lines stay.
+        if file.metadata()?.len() == padded.len() as u64 {
+            file.set_len(wanted.len() as u64)?;
+        }
+        file.sync_all()
+    };
+    in_place().at("write", path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::MetadataExt;
+
+    fn entries(address: &str) -> Vec<(IpAddr, String)> {
+        vec![(address.parse().unwrap(), "api".into())]
+    }
+
+    #[test]
+    fn no_line_of_another_is_lost_when_a_marker_is_broken() {
+        let current = format!("a\n{BEGIN}\n10.0.0.1 api{TAG}\n10.9.9.9 theirs\nlast");
+        let rendered = render(current.as_bytes(), &entries("10.0.0.2"));
+        let expected = format!("a\n{BEGIN}\n10.0.0.2 api{TAG}\n{END}\n10.9.9.9 theirs\nlast");
+        assert_eq!(String::from_utf8_lossy(&rendered), expected);
+        assert_eq!(render(&rendered, &entries("10.0.0.2")), rendered);
+        assert_eq!(render(&rendered, &[]), b"a\n10.9.9.9 theirs\nlast");
+    }
+
+    #[test]
+    fn the_file_keeps_its_inode_so_that_bind_mounts_see_updates() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "127.0.0.1 localhost").unwrap();
+        let inode = file.as_file().metadata().unwrap().ino();
+        for address in ["10.100.100.100", "10.0.0.1"] {
+            write(file.path(), &entries(address)).unwrap();
+            let expected = format!("127.0.0.1 localhost\n{BEGIN}\n{address} api{TAG}\n{END}\n");
+            assert_eq!(std::fs::read_to_string(&file).unwrap(), expected);
+        }
+        assert_eq!(file.path().metadata().unwrap().ino(), inode);
+    }
+}

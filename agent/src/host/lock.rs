@@ -1,0 +1,87 @@
+//! POSIX file locks: our own, which allows one run at a time, and other programs'.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use tokio::sync::{Mutex, MutexGuard};
+
+use super::fs::{self, At};
+use super::{Root, STATE_FOLDER};
+use crate::config::values::Mode;
+use crate::source::Deadline;
+
+const POLL: Duration = Duration::from_millis(50);
+
+/// The right to change the node. It ends with this value or with the process.
+pub struct RunLock {
+    _file: File,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl RunLock {
+    pub async fn acquire(root: &Root, deadline: Deadline) -> Result<Self> {
+        // A POSIX lock names its holder, but does not keep one process's tasks apart.
+        static TURN: Mutex<()> = Mutex::const_new(());
+        let turn = (deadline.wait("waiting for this process's other run", TURN.lock())).await?;
+
+        let folder = root.follow(STATE_FOLDER)?;
+        fs::create_folder(&folder, Mode::PRIVATE_FOLDER)?;
+        let path = root.follow(format!("{STATE_FOLDER}/lock"))?;
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).mode(Mode::PRIVATE.bits());
+        let file = options.open(&path).at("open", &path)?;
+        loop {
+            match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
+                Ok(_) => break,
+                Err(Errno::EAGAIN | Errno::EACCES) => wait_until_free(&path, deadline).await?,
+                Err(error) => return Err(fs::failure("lock", &path, error.into())),
+            }
+        }
+        Ok(Self {
+            _file: file,
+            _turn: turn,
+        })
+    }
+}
+
+fn whole_file() -> libc::flock {
+    libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    }
+}
+
+/// The other process that holds a lock on `path`, as "apt-get (pid 12)".
+pub fn holder(path: &Path) -> Option<String> {
+    let mut lock = whole_file();
+    fcntl(File::open(path).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
+    (lock.l_type != libc::F_UNLCK as libc::c_short).then(|| {
+        let name = std::fs::read_to_string(format!("/proc/{}/comm", lock.l_pid));
+        let name = name.unwrap_or_else(|_| "another process".into());
+        format!("{} (pid {})", name.trim(), lock.l_pid)
+    })
+}
+
+/// Waits for, and names, whoever holds a lock on `path`. It never breaks the lock.
+pub async fn wait_until_free(path: &Path, deadline: Deadline) -> Result<()> {
+    while let Some(first) = holder(path) {
+        let what = format!("waiting for {first}, which holds {}", path.display());
+        log::info!("{what}");
+        let released = async {
+            while holder(path).as_ref() == Some(&first) {
+                tokio::time::sleep(POLL).await;
+            }
+        };
+        deadline.wait(&what, released).await?;
+    }
+    Ok(())
+}

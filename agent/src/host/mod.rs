@@ -1,0 +1,23 @@
+//! The only code that changes the machine. It also reads the machine's facts.
+
+pub mod accounts;
+pub mod apt;
+pub mod capabilities;
+pub mod command;
+pub mod dpkg;
+pub mod enablement;
+pub mod facts;
+pub mod fs;
+pub mod hosts_file;
+pub mod images;
+pub mod kernel;
+pub mod lock;
+pub mod network;
+mod root;
+pub mod systemd;
+
+pub use root::Root;
+
+/// Where nodeboot keeps its state.
+pub const STATE_FOLDER: &str = "/var/lib/nodeboot";
+pub const CACHE_FOLDER: &str = "/var/cache/nodeboot";

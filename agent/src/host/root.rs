@@ -1,0 +1,131 @@
+//! The tree that nodeboot works on: the running machine's, or one under `--root`.
+
+use std::ffi::OsString;
+use std::io::{Error, ErrorKind};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::fs;
+
+/// The kernel's own limit.
+const MOST_LINKS: usize = 40;
+
+#[derive(Clone, Debug)]
+pub struct Root {
+    folder: PathBuf,
+    live: bool,
+}
+
+impl Root {
+    pub fn live() -> Self {
+        Self {
+            folder: "/".into(),
+            live: true,
+        }
+    }
+
+    /// The tree under `folder`, which need not exist yet.
+    pub fn offline(folder: &Path) -> Result<Self> {
+        let folder = (folder.canonicalize())
+            .or_else(|_| std::path::absolute(folder))
+            .with_context(|| format!("cannot use {} as the root", folder.display()))?;
+        Ok(Self {
+            folder,
+            live: false,
+        })
+    }
+
+    /// Whether the running systemd and kernel belong to this tree.
+    pub fn is_live(&self) -> bool {
+        self.live
+    }
+
+    /// Where the node's `path` really is, following every symlink but a final one.
+    pub fn locate(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = path.as_ref();
+        match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) => Ok(self.follow(parent)?.join(name)),
+            _ => self.follow(path),
+        }
+    }
+
+    /// Where the node's `path` really is, following symlinks as if the root were `/`.
+    pub fn follow(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = path.as_ref();
+        let mut real = self.folder.clone();
+        let mut ahead = steps(path);
+        let mut links = 0;
+        while let Some(step) = ahead.pop() {
+            let Some(name) = step else {
+                if real != self.folder {
+                    real.pop();
+                }
+                continue;
+            };
+            real.push(name);
+            let target = match std::fs::read_link(&real) {
+                Ok(target) => target,
+                Err(error) if error.kind() == ErrorKind::InvalidInput || fs::is_absent(&error) => {
+                    continue;
+                }
+                Err(error) => return Err(fs::failure("look at", &real, error)),
+            };
+            links += 1;
+            if links > MOST_LINKS {
+                return Err(fs::failure("follow", path, Error::from(nix::Error::ELOOP)));
+            }
+            match target.is_absolute() {
+                true => real.clone_from(&self.folder),
+                false => drop(real.pop()),
+            }
+            ahead.extend(steps(&target));
+        }
+        Ok(real)
+    }
+
+    /// The bytes of the node's file, or `None` if there is none.
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
+        fs::read(&self.follow(path)?)
+    }
+
+    /// The text of the node's file. A missing one is empty.
+    pub fn text(&self, path: impl AsRef<Path>) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.read(path)?.unwrap_or_default()).into_owned())
+    }
+
+    /// The sorted names in the node's folder. A missing one is empty.
+    pub fn list(&self, folder: impl AsRef<Path>) -> Result<Vec<String>> {
+        fs::list(&self.follow(folder)?)
+    }
+}
+
+/// The names along `path`, last first, with `None` for `..`.
+fn steps(path: &Path) -> Vec<Option<OsString>> {
+    let step = |component| match component {
+        Component::Normal(name) => Some(Some(name.to_owned())),
+        Component::ParentDir => Some(None),
+        _ => None,
+    };
+    path.components().rev().filter_map(step).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::symlink;
+
+    #[test]
+    fn no_symlink_leads_out_of_the_root() {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        symlink("/etc", top.join("absolute")).unwrap();
+        symlink("../../../../etc", top.join("climbing")).unwrap();
+        symlink("loop", top.join("loop")).unwrap();
+        let root = Root::offline(&top).unwrap();
+        assert_eq!(root.locate("/absolute/a").unwrap(), top.join("etc/a"));
+        assert_eq!(root.locate("/climbing/a").unwrap(), top.join("etc/a"));
+        assert_eq!(root.locate("/absolute").unwrap(), top.join("absolute"));
+        assert!(root.locate("/loop/a").is_err());
+    }
+}

@@ -1,0 +1,317 @@
+//! systemd over D-Bus.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::StreamExt;
+use serde::Serialize;
+use tokio::sync::broadcast;
+use zbus::wire::{DynamicType, OwnedObjectPath, OwnedVariant};
+use zbus::{Connection, Message, MessageStream};
+
+use super::command::{self, command};
+use crate::source::Deadline;
+use crate::source::retry::{Fault, retry};
+
+const SERVICE: &str = "org.freedesktop.systemd1";
+const MANAGER_PATH: &str = "/org/freedesktop/systemd1";
+const MANAGER: &str = "org.freedesktop.systemd1.Manager";
+const UNIT: &str = "org.freedesktop.systemd1.Unit";
+const PROPERTIES: &str = "org.freedesktop.DBus.Properties";
+const JOB_REMOVED: &str =
+    "type='signal',interface='org.freedesktop.systemd1.Manager',member='JobRemoved'";
+/// How often a slow job is checked for waiting on nodeboot itself.
+const DEADLOCK_CHECK: Duration = Duration::from_millis(500);
+/// A service that does not announce readiness gets this long to show that it cannot run.
+const SETTLING: Duration = Duration::from_millis(250);
+
+pub struct Systemd {
+    bus: Connection,
+    /// The path and result of every job that ends.
+    ended: broadcast::Sender<(OwnedObjectPath, String)>,
+    listener: tokio::task::AbortHandle,
+    deadline: Deadline,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activity {
+    Active,
+    /// Starting, stopping, or waiting to be restarted after a crash.
+    Changing,
+    Inactive,
+    Failed,
+}
+
+#[derive(Debug)]
+pub struct UnitStatus {
+    pub activity: Activity,
+    /// Different for every start.
+    pub invocation: String,
+    /// It ran to its end in this boot, as a oneshot service should.
+    pub completed: bool,
+    /// systemd calls it started without knowing whether it runs.
+    pub starts_blindly: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Job {
+    Start,
+    Restart,
+    Stop,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum JobEnd {
+    Done,
+    /// It cannot run until this unit, which runs nodeboot, has finished.
+    QueuedBehind(String),
+}
+
+pub fn is_running() -> bool {
+    std::path::Path::new("/run/systemd/system").exists()
+}
+
+impl Drop for Systemd {
+    fn drop(&mut self) {
+        self.listener.abort();
+    }
+}
+
+impl Systemd {
+    pub async fn connect(deadline: Deadline) -> Result<Self> {
+        ensure!(
+            is_running(),
+            "systemd is not running here; use --root DIR to write units without starting them"
+        );
+        let what = "connecting to systemd over D-Bus (is dbus installed and running?)";
+        let attempt = || async { Connection::system().await.map_err(Fault::transient) };
+        let bus = retry(what, deadline, attempt).await.context(what)?;
+        let signals = MessageStream::for_match_rule(JOB_REMOVED, &bus, None);
+        let mut signals = deadline.wait(what, signals).await??;
+        let (ended, _) = broadcast::channel(1024);
+        let sender = ended.clone();
+        // Signals that nobody reads would stall the connection, so one task reads them all.
+        let listener = tokio::spawn(async move {
+            while let Some(Ok(signal)) = signals.next().await {
+                let fields = signal.body().deserialize();
+                if let Ok::<(u32, _, String, _), _>((_, job, _, result)) = fields {
+                    drop(sender.send((job, result)));
+                }
+            }
+        });
+        let systemd = Self {
+            bus,
+            ended,
+            listener: listener.abort_handle(),
+            deadline,
+        };
+        systemd.manager("Subscribe", &()).await?;
+        Ok(systemd)
+    }
+
+    /// Has systemd read its unit files again.
+    pub async fn reload(&self) -> Result<()> {
+        self.manager("Reload", &()).await.map(drop)
+    }
+
+    pub async fn status(&self, unit: &str) -> Result<UnitStatus> {
+        let path: OwnedObjectPath = self
+            .manager("LoadUnit", &unit)
+            .await?
+            .body()
+            .deserialize()?;
+        let properties = self.properties(&path).await?;
+        let service_type = match unit.ends_with(".service") {
+            true => {
+                let property = ("org.freedesktop.systemd1.Service", "Type");
+                let reply = self.call(&path, PROPERTIES, "Get", &property).await?;
+                String::try_from(reply.body().deserialize::<OwnedVariant>()?)?
+            }
+            false => String::new(),
+        };
+        let activity = match properties.get::<String>("ActiveState")?.as_str() {
+            "active" | "reloading" | "refreshing" => Activity::Active,
+            "inactive" => Activity::Inactive,
+            "failed" => Activity::Failed,
+            _ => Activity::Changing,
+        };
+        let has_run = properties.get::<u64>("InactiveExitTimestampMonotonic")? > 0;
+        Ok(UnitStatus {
+            activity,
+            invocation: hex::encode(properties.get::<Vec<u8>>("InvocationID")?),
+            completed: service_type == "oneshot" && has_run && activity == Activity::Inactive,
+            starts_blindly: matches!(service_type.as_str(), "simple" | "exec" | "idle"),
+        })
+    }
+
+    /// Runs a job to its end. A failure quotes the unit's last log lines.
+    pub async fn run(&self, job: Job, unit: &str) -> Result<JobEnd> {
+        let (method, verb) = match job {
+            Job::Start => ("StartUnit", "start"),
+            Job::Restart => ("RestartUnit", "restart"),
+            Job::Stop => ("StopUnit", "stop"),
+        };
+        // A unit that crashed too often refuses to start. One that is not loaded needs no reset.
+        drop(self.manager("ResetFailedUnit", &unit).await);
+        let ended = self.ended.subscribe();
+        let queued = self.manager(method, &(unit, "replace")).await;
+        let queued = queued.with_context(|| format!("systemd will not {verb} it"))?;
+        let path: OwnedObjectPath = queued.body().deserialize()?;
+        let what = format!("waiting for {unit} to {verb}");
+        let outcome = match self.deadline.wait(&what, self.follow(&path, ended)).await {
+            Ok(Ok(JobEnd::Done)) if job != Job::Stop => self.confirm_running(unit).await,
+            Ok(outcome) => outcome,
+            Err(timeout) => Err(timeout),
+        };
+        match outcome {
+            Err(cause) => Err(anyhow!("{cause:#}{}", last_log_lines(unit).await)),
+            done => done,
+        }
+    }
+
+    async fn follow(
+        &self,
+        job: &OwnedObjectPath,
+        mut ended: broadcast::Receiver<(OwnedObjectPath, String)>,
+    ) -> Result<JobEnd> {
+        let id = job.rsplit('/').next().and_then(|id| id.parse().ok());
+        let id: u32 = id.context("systemd gave a job without a number")?;
+        let mut checks = tokio::time::interval(DEADLOCK_CHECK);
+        let mut was_gone = false;
+        checks.tick().await;
+        loop {
+            tokio::select! {
+                biased;
+                Ok((path, result)) = ended.recv() => if path == *job {
+                    ensure!(result == "done", "its job ended with the result `{result}`");
+                    return Ok(JobEnd::Done);
+                },
+                _ = checks.tick() => match self.waits_for_us(id).await {
+                    Ok(Some(unit)) => return Ok(JobEnd::QueuedBehind(unit)),
+                    Ok(None) => was_gone = false,
+                    // The signal was lost, as when systemd is upgraded. The unit's state will tell.
+                    Err(_) if was_gone => return Ok(JobEnd::Done),
+                    Err(_) => was_gone = true,
+                },
+            }
+        }
+    }
+
+    async fn confirm_running(&self, unit: &str) -> Result<JobEnd> {
+        let mut status = self.status(unit).await?;
+        let first = status.invocation.clone();
+        if status.starts_blindly {
+            tokio::time::sleep(SETTLING).await;
+            status = self.status(unit).await?;
+        }
+        let lasted = match status.activity {
+            Activity::Active => status.invocation == first,
+            // It finished well, or one of its conditions does not hold.
+            Activity::Inactive => true,
+            Activity::Changing | Activity::Failed => false,
+        };
+        ensure!(lasted, "it failed right after it started");
+        Ok(JobEnd::Done)
+    }
+
+    /// The unit running nodeboot, if `job` is ordered after its start.
+    async fn waits_for_us(&self, job: u32) -> Result<Option<String>> {
+        let own = self.own_unit().await.unwrap_or_default();
+        // cloud-init runs all its stages in one process, and their units only wait for it.
+        let is_ours =
+            |unit: &str| unit == own || own.starts_with("cloud-") && unit.starts_with("cloud-");
+        let (mut ahead, mut seen) = (vec![job], BTreeSet::new());
+        while let Some(id) = ahead.pop() {
+            let reply = match self.manager("GetJobBefore", &id).await {
+                Err(_) if id != job => continue,
+                reply => reply?,
+            };
+            type Row = (
+                u32,
+                String,
+                String,
+                String,
+                OwnedObjectPath,
+                OwnedObjectPath,
+            );
+            for (id, unit, _, state, ..) in reply.body().deserialize::<Vec<Row>>()? {
+                if is_ours(&unit) && state == "running" {
+                    return Ok(Some(unit));
+                }
+                ahead.extend(seen.insert(id).then_some(id));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The unit that this process belongs to.
+    pub async fn own_unit(&self) -> Option<String> {
+        let reply = self
+            .manager("GetUnitByPID", &std::process::id())
+            .await
+            .ok()?;
+        let path: OwnedObjectPath = reply.body().deserialize().ok()?;
+        self.properties(&path).await.ok()?.get("Id").ok()
+    }
+
+    async fn properties(&self, unit: &str) -> Result<Properties> {
+        let reply = self.call(unit, PROPERTIES, "GetAll", &UNIT).await?;
+        Ok(Properties(reply.body().deserialize()?))
+    }
+
+    async fn manager(
+        &self,
+        method: &str,
+        body: &(impl Serialize + DynamicType),
+    ) -> Result<Message> {
+        self.call(MANAGER_PATH, MANAGER, method, body).await
+    }
+
+    async fn call(
+        &self,
+        path: &str,
+        interface: &str,
+        method: &str,
+        body: &(impl Serialize + DynamicType),
+    ) -> Result<Message> {
+        let call = (self.bus).call_method(Some(SERVICE), path, Some(interface), method, body);
+        let what = format!("waiting for systemd to answer {method}");
+        match self.deadline.wait(&what, call).await? {
+            Err(zbus::Error::MethodError(_, Some(reason), _)) => Err(anyhow!(reason)),
+            reply => reply.context(what),
+        }
+    }
+}
+
+struct Properties(HashMap<String, OwnedVariant>);
+
+impl Properties {
+    fn get<T: TryFrom<OwnedVariant>>(&self, name: &str) -> Result<T> {
+        let value = self.0.get(name).and_then(|value| value.try_clone().ok());
+        (value.and_then(|value| value.try_into().ok()))
+            .with_context(|| format!("systemd did not tell the unit's {name}"))
+    }
+}
+
+async fn last_log_lines(unit: &str) -> String {
+    // The run's own deadline may have passed already.
+    let deadline = Deadline::after(Duration::from_secs(3));
+    // A process that has just died may have lines on their way still.
+    drop(command::run(command("journalctl").arg("--sync"), deadline).await);
+    let mut read = command("journalctl");
+    read.args([
+        "--boot",
+        "--lines=30",
+        "--output=cat",
+        "--quiet",
+        "--unit",
+        unit,
+    ]);
+    match command::run(&mut read, deadline).await {
+        Ok(lines) if !lines.trim().is_empty() => {
+            format!("; its last log lines:{}", command::quote(&lines))
+        }
+        _ => format!("; see `journalctl --unit {unit}`"),
+    }
+}

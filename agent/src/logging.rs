@@ -1,0 +1,104 @@
+//! Where log lines and progress bars go, and the last line of defence for secrets.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::sync::{LazyLock, PoisonError, RwLock};
+
+use indicatif::MultiProgress;
+use log::{Level, LevelFilter, Log, Metadata, Record};
+use systemd_journal_logger::{JournalLog, connected_to_journal};
+
+/// Anything shorter would also match ordinary words.
+const SHORTEST_SECRET: usize = 8;
+const MOST_LINES_PER_SECRET: usize = 200;
+
+/// The progress bars. They draw only on a terminal.
+pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static SECRETS: RwLock<BTreeSet<String>> = RwLock::new(BTreeSet::new());
+
+/// Logs to the journal under systemd, and to standard error otherwise.
+pub fn start(level: LevelFilter) {
+    let journal = connected_to_journal()
+        .then(JournalLog::new)
+        .and_then(Result::ok)
+        .map(|journal| journal.with_syslog_identifier("nodeboot".into()));
+    if log::set_boxed_logger(Box::new(Logger { journal })).is_ok() {
+        log::set_max_level(level);
+    }
+}
+
+/// Has [`redact`] hide `secret` from now on. nodeboot's own messages hold no secrets, but it
+/// quotes other programs, and those may.
+pub fn conceal(secret: &str) {
+    let lines = secret.lines().take(MOST_LINES_PER_SECRET);
+    // In `key=value` and `key: value` lines, the value may be repeated without its key.
+    let parts = lines.flat_map(|line| [line, line.split_once(['=', ':']).map_or("", |kv| kv.1)]);
+    let parts = parts.map(|part| part.trim().trim_matches(['"', '\'']));
+    let mut secrets = SECRETS.write().unwrap_or_else(PoisonError::into_inner);
+    secrets.extend(
+        parts
+            .filter(|part| part.len() >= SHORTEST_SECRET)
+            .map(String::from),
+    );
+}
+
+/// Another program's output, without the secrets that we know of.
+pub fn redact(text: &str) -> String {
+    let secrets = SECRETS.read().unwrap_or_else(PoisonError::into_inner);
+    let mut found: Vec<_> = secrets.iter().filter(|s| text.contains(*s)).collect();
+    found.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    (found.into_iter()).fold(text.to_owned(), |text, s| text.replace(s, "[redacted]"))
+}
+
+/// `text` with the characters that would steer a terminal written out.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() && c != '\n' && c != '\t' {
+            true => shown.extend(c.escape_default()),
+            false => shown.push(c),
+        }
+    }
+    shown
+}
+
+struct Logger {
+    journal: Option<JournalLog>,
+}
+
+impl Log for Logger {
+    /// Libraries may log URLs and headers, so only our own lines pass.
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target().starts_with("nodeboot")
+    }
+
+    fn log(&self, record: &Record) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        if (self.journal.as_ref()).is_some_and(|journal| journal.journal_send(record).is_ok()) {
+            return;
+        }
+        let prefix = match record.level() {
+            Level::Error => "error: ",
+            Level::Warn => "warning: ",
+            _ => "",
+        };
+        let line = format!("{prefix}{}\n", printable(&record.args().to_string()));
+        // There is nowhere to report that standard error is closed.
+        BARS.suspend(|| drop(std::io::stderr().write_all(line.as_bytes())));
+    }
+
+    fn flush(&self) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_hidden_with_or_without_its_key() {
+        conceal("user=a\nPASSWORD=\"correct horse\"\n");
+        assert_eq!(redact("a: bad correct horse"), "a: bad [redacted]");
+    }
+}
