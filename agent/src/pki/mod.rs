@@ -2,6 +2,7 @@
 
 mod authority;
 mod key;
+pub mod kubeconfig;
 mod leaf;
 pub mod pin;
 mod request;

@@ -1,0 +1,88 @@
+//! Downloaded files and archives, and where the programs among them end up.
+
+use super::Builder;
+use super::resource::{Asset, Kind, Placement, ResourceId};
+use crate::config::values::{AbsolutePath, Mode};
+use crate::config::versions::{Program, Wanted};
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
+    for (index, asset) in config.assets.iter().enumerate() {
+        out.render(at!["assets", index]);
+        let placement = match (&asset.install, &asset.extract) {
+            (Some(file), _) => {
+                Placement::File(file.path.clone(), file.mode.unwrap_or(Mode::PUBLIC))
+            }
+            (_, Some(extract)) => Placement::Archive(extract.clone()),
+            (None, None) => continue,
+        };
+        if let Some(download) = out.checked(at!["assets", index], asset.download(facts.arch)) {
+            out.add(Asset {
+                name: asset.name.clone(),
+                download,
+                placement,
+            });
+        }
+    }
+    for program in Program::ALL {
+        if let Some(message) = version_problem(config, program) {
+            out.problem(at!["versions", program.key()], message);
+        }
+    }
+}
+
+fn version_problem(config: &NodeConfig, program: Program) -> Option<String> {
+    const LOCK: &str = "run `nodeboot lock` and pass its output as another --config";
+    let asset = config.asset(program.asset());
+    let locked = asset.and_then(|asset| asset.version.as_ref());
+    match (config.versions.wanted(program), locked) {
+        (Some(Wanted::Version(wanted)), Some(locked)) if wanted != locked => Some(format!(
+            "is {wanted}, but the hashes are for {locked}; {LOCK}"
+        )),
+        (Some(Wanted::None), Some(_)) => Some(format!("is none, but it is still locked; {LOCK}")),
+        (Some(Wanted::Version(_)), _) if asset.is_none() && config.binary(program).is_none() => {
+            Some(format!("is not locked to a download yet; {LOCK}"))
+        }
+        (_, locked) => program.unsupported(locked?),
+    }
+}
+
+/// A program on the node.
+pub struct Binary {
+    pub path: AbsolutePath,
+    /// The asset that supplies it, if one does.
+    pub asset: Option<ResourceId>,
+}
+
+/// Finds `program` by the config's `binary`, or by the asset of its name. In an archive it is at
+/// `member`. Reports a problem if there is neither.
+pub fn binary(
+    config: &NodeConfig,
+    program: Program,
+    member: &str,
+    out: &mut Builder,
+) -> Option<Binary> {
+    let name = program.asset();
+    let asset = config.asset(name);
+    let installed = asset.and_then(|asset| Some(asset.install.as_ref()?.path.clone()));
+    let unpacked = asset.and_then(|asset| asset.extract.as_ref()?.to.join(member).ok());
+    let path = config.binary(program).cloned().or(installed).or(unpacked);
+    // Where a version is waiting for `lock`, that has been reported.
+    if path.is_none() && config.versions.version(Program::Kubelet).is_none() {
+        let message = format!(
+            "nothing supplies {name}: set `versions.{}` and run `nodeboot lock`, or add an asset named `{name}`",
+            program.key()
+        );
+        out.problem(at![name], message);
+    } else if path.is_none() && config.asset(Program::Kubelet.asset()).is_some() {
+        out.problem(
+            at![name],
+            format!("nothing supplies {name}; run `nodeboot lock` again"),
+        );
+    }
+    Some(Binary {
+        path: path?,
+        asset: asset.map(|_| ResourceId::new(Kind::Asset, name)),
+    })
+}

@@ -1,0 +1,171 @@
+//! Collects resources, and refuses those that cannot exist together.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::resource::{Component, Resource, ResourceId, Retention, Spec, Unit};
+use crate::config::values::AbsolutePath;
+use crate::config::{Findings, RESOURCE_LIMIT, Step};
+
+/// Everything that the node should have.
+#[derive(Debug, Default)]
+pub struct Resources {
+    list: Vec<Resource>,
+    by_id: HashMap<ResourceId, usize>,
+    by_path: BTreeMap<AbsolutePath, usize>,
+}
+
+impl std::ops::Deref for Resources {
+    type Target = [Resource];
+
+    fn deref(&self) -> &[Resource] {
+        &self.list
+    }
+}
+
+impl Resources {
+    pub fn position(&self, id: &ResourceId) -> Option<usize> {
+        self.by_id.get(id).copied()
+    }
+
+    /// The resource that fills `path`.
+    pub fn position_at(&self, path: &AbsolutePath) -> Option<usize> {
+        self.by_path.get(path).copied()
+    }
+
+    pub fn at(&self, path: &AbsolutePath) -> Option<&Resource> {
+        Some(&self.list[self.position_at(path)?])
+    }
+
+    /// The resources that fill `folder` or a path below it.
+    pub fn within<'a>(&'a self, folder: &'a AbsolutePath) -> impl Iterator<Item = &'a Resource> {
+        (self.by_path.range(folder..))
+            .take_while(|(path, _)| path.as_str().starts_with(folder.as_str()))
+            .filter(move |(path, _)| path.is_within(folder))
+            .map(|(_, index)| &self.list[*index])
+    }
+}
+
+#[derive(Default)]
+pub struct Builder {
+    pub resources: Resources,
+    /// The part of the config that each resource comes from, for messages.
+    origins: Vec<Vec<Step>>,
+    origin: Vec<Step>,
+    retention: Retention,
+    findings: Findings,
+}
+
+impl Builder {
+    /// Says which part of the config the next resources come from.
+    pub fn render(&mut self, origin: Vec<Step>) {
+        self.origin = origin;
+        self.retention = Retention::Pruned;
+    }
+
+    /// Like [`Self::render`], for the resources that make up `component`.
+    pub fn render_component(&mut self, origin: Vec<Step>, component: Component) {
+        self.origin = origin;
+        self.retention = Retention::PartOf(component);
+    }
+
+    pub fn add(&mut self, spec: impl Into<Spec>) -> ResourceId {
+        self.add_after(spec, Vec::new())
+    }
+
+    pub fn add_after(&mut self, spec: impl Into<Spec>, after: Vec<ResourceId>) -> ResourceId {
+        let spec = spec.into();
+        let id = spec.id();
+        let resources = &mut self.resources;
+        let mut paths = spec.paths().into_iter();
+        let rival =
+            (resources.position(&id)).or_else(|| paths.find_map(|p| resources.position_at(p)));
+        if let Some(rival) = rival {
+            let name = spec.location().map_or(id.to_string(), ToString::to_string);
+            let message = format!("{name} is also set by `{}`", self.origin_of(rival));
+            self.problem(self.origin.clone(), message);
+            return id;
+        }
+        let index = resources.list.len();
+        resources.by_id.insert(id.clone(), index);
+        (resources.by_path).extend(spec.paths().into_iter().map(|path| (path.clone(), index)));
+        resources.list.push(Resource {
+            id: id.clone(),
+            spec,
+            after,
+            retention: self.retention,
+        });
+        self.origins.push(self.origin.clone());
+        id
+    }
+
+    pub fn get_mut(&mut self, id: &ResourceId) -> Option<&mut Resource> {
+        let index = self.resources.position(id)?;
+        Some(&mut self.resources.list[index])
+    }
+
+    pub fn unit_mut(&mut self, id: &ResourceId) -> Option<&mut Unit> {
+        match &mut self.get_mut(id)?.spec {
+            Spec::Unit(unit) => Some(unit),
+            _ => None,
+        }
+    }
+
+    /// Overrides what happens to a resource once the config drops it.
+    pub fn retain(&mut self, id: &ResourceId, retention: Retention) {
+        if let Some(resource) = self.get_mut(id) {
+            resource.retention = retention;
+        }
+    }
+
+    /// The resources so far that satisfy `wanted`.
+    pub fn ids(&self, wanted: impl Fn(&Resource) -> bool) -> Vec<ResourceId> {
+        let found = self.resources.iter().filter(|resource| wanted(resource));
+        found.map(|resource| resource.id.clone()).collect()
+    }
+
+    pub fn problem(&mut self, path: Vec<Step>, message: impl Into<String>) {
+        self.findings.add(path, message);
+    }
+
+    /// The value, or a problem at `path`.
+    pub fn checked<T>(&mut self, path: Vec<Step>, value: Result<T, impl ToString>) -> Option<T> {
+        (value.map_err(|cause| self.problem(path, cause.to_string()))).ok()
+    }
+
+    fn origin_of(&self, index: usize) -> String {
+        (self.origins[index].iter()).fold(String::new(), |path, step| step.after(&path))
+    }
+
+    pub fn finish(mut self) -> Result<Resources, Findings> {
+        let resources = &self.resources;
+        if resources.len() > RESOURCE_LIMIT {
+            let count = resources.len();
+            let message = format!("the config has {count} resources, over the limit of 100,000");
+            self.findings.add(Vec::new(), message);
+        }
+        for (resource, origin) in resources.iter().zip(&self.origins) {
+            let Some(path) = resource.spec.location() else {
+                continue;
+            };
+            let is_archive = resource.spec.paths().is_empty();
+            let own = Some(path.clone()).filter(|_| is_archive);
+            let is_file = |above: &AbsolutePath| {
+                resources
+                    .at(above)
+                    .is_some_and(|r| !r.spec.can_hold_paths())
+            };
+            if let Some(file) = own.into_iter().chain(path.ancestors()).find(is_file) {
+                let message =
+                    format!("{path} needs {file} to be a folder, but it is set as a file");
+                self.findings.add(origin.clone(), message);
+            } else if path.parent().is_none() && !is_archive {
+                self.findings
+                    .add(origin.clone(), "`/` itself cannot be set");
+            }
+        }
+        match self.findings.is_empty() {
+            true => Ok(self.resources),
+            false => Err(self.findings),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The pod network that needs no add-on: a bridge on each node.
+
+use serde_json::{Value, json};
+
+use super::resource::{Component, Entry};
+use super::unit_file::UnitFile;
+use super::{Builder, formats};
+use crate::config::network::Bridge;
+use crate::config::values::Cidr;
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+
+/// containerd fills in the node's ranges once the control plane has assigned them.
+const TEMPLATE: &str = "/etc/containerd/cni-bridge.template";
+
+/// The template's path, if the config calls for one.
+pub fn template(config: &NodeConfig) -> Option<&'static str> {
+    let bridge = config.network.bridge.as_ref()?;
+    bridge.pod_cidrs.is_empty().then_some(TEMPLATE)
+}
+
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
+    out.render_component(at!["network"], Component::Containerd);
+    if config.runs_kubelet() {
+        // Otherwise a restart of networkd, as after its update, deletes what the CNI added.
+        let keep = UnitFile::section("Network")
+            .set("ManageForeignRoutes", "no")
+            .set("ManageForeignRoutingPolicyRules", "no");
+        out.add(keep.at("/etc/systemd/networkd.conf.d/90-nodeboot.conf"));
+    }
+    let Some(bridge) = &config.network.bridge else {
+        return;
+    };
+    let (path, ranges): (_, Vec<_>) = match template(config) {
+        None => {
+            let ranges = bridge
+                .pod_cidrs
+                .iter()
+                .map(|cidr| (cidr.to_string(), *cidr));
+            ("/etc/cni/net.d/10-nodeboot.conflist", ranges.collect())
+        }
+        Some(template) => {
+            // Pod ranges come in the families, and the order, of the Service ranges.
+            let families = config.cluster.service_cidrs().into_iter().enumerate();
+            let slot = |(index, family)| (format!("{{{{index .PodCIDRRanges {index}}}}}"), family);
+            (template, families.map(slot).collect())
+        }
+    };
+    out.add(Entry::file(
+        path,
+        formats::json(&conflist(bridge, &ranges, facts)),
+    ));
+}
+
+/// `ranges` are subnets, each with a range of its family.
+fn conflist(bridge: &Bridge, ranges: &[(String, Cidr)], facts: &Facts) -> Value {
+    let everywhere = |cidr: &Cidr| {
+        if cidr.0.addr().is_ipv4() {
+            "0.0.0.0/0"
+        } else {
+            "::/0"
+        }
+    };
+    json!({
+        "cniVersion": "1.0.0",
+        "name": "nodeboot",
+        "plugins": [
+            {
+                "type": "bridge",
+                "bridge": "cni0",
+                "isGateway": true,
+                "hairpinMode": true,
+                "ipMasq": bridge.masquerade.unwrap_or(true),
+                "mtu": bridge.mtu.or(facts.mtu).unwrap_or(1500),
+                "ipam": {
+                    "type": "host-local",
+                    // Leases must not outlive a reboot, or the range slowly runs out.
+                    "dataDir": "/run/cni-ipam",
+                    "ranges": Vec::from_iter(ranges.iter().map(|(net, _)| json!([{"subnet": net}]))),
+                    "routes": Vec::from_iter(ranges.iter().map(|(_, c)| json!({"dst": everywhere(c)}))),
+                },
+            },
+            {"type": "portmap", "capabilities": {"portMappings": true}},
+        ],
+    })
+}

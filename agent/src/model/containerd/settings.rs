@@ -1,0 +1,168 @@
+//! containerd's `config.toml`: version 2 for containerd 1.7, and version 3 for 2.x.
+
+use serde_json::{Value, json};
+
+use super::REGISTRIES;
+use crate::config::NodeConfig;
+use crate::config::values::{Fragment, Version};
+use crate::config::versions::Program;
+use crate::facts::{CgroupDriver, Facts};
+use crate::model::formats::{self, NOTICE};
+use crate::model::{cni, kubelet};
+
+/// In version 2 all of CRI is under this name. Version 3 keeps only the server's settings there.
+const CRI_SERVER: &str = "io.containerd.grpc.v1.cri";
+const CRI_IMAGES: &str = "io.containerd.cri.v1.images";
+const CRI_RUNTIME: &str = "io.containerd.cri.v1.runtime";
+const SERVER_KEYS: [&str; 6] = [
+    "disable_tcp_service",
+    "stream_server_address",
+    "stream_server_port",
+    "stream_idle_timeout",
+    "enable_tls_streaming",
+    "x509_key_pair_streaming",
+];
+
+pub struct Settings {
+    pub text: String,
+    pub pause_image: String,
+    pub snapshotter: String,
+    pub has_credentials: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    V2 = 2,
+    V3 = 3,
+}
+
+pub fn build(config: &NodeConfig, facts: &Facts, version: &Version) -> Result<Settings, String> {
+    let format = if version.series() < (2, 0) {
+        Format::V2
+    } else {
+        Format::V3
+    };
+    let fragment = config.containerd.fragment()?;
+    if let Some(reason) = foreign_part(&fragment, format) {
+        let number = format as u8;
+        return Err(format!(
+            "{reason}, but containerd {version} gets config version {number} and would ignore it; rewrite it for that version"
+        ));
+    }
+    let mut settings = defaults(config, facts, version, format);
+    formats::overlay(&mut settings, &fragment);
+
+    let plugins = &settings["plugins"];
+    let (images, pause_image, snapshotter) =
+        match (format, &plugins[CRI_SERVER], &plugins[CRI_IMAGES]) {
+            (Format::V2, cri, _) => (
+                cri,
+                &cri["sandbox_image"],
+                &cri["containerd"]["snapshotter"],
+            ),
+            (Format::V3, _, images) => (
+                images,
+                &images["pinned_images"]["sandbox"],
+                &images["snapshotter"],
+            ),
+        };
+    let registry = &images["registry"];
+    if !registry["mirrors"].is_null() && registry["config_path"] != "" {
+        return Err("containerd refuses `registry.mirrors` beside `config_path`; use `containerd.registries`".into());
+    }
+    let text =
+        toml::to_string(&settings).map_err(|cause| format!("is not valid as TOML: {cause}"))?;
+    Ok(Settings {
+        text: format!("{NOTICE}{text}"),
+        pause_image: pause_image.as_str().unwrap_or_default().into(),
+        snapshotter: snapshotter.as_str().unwrap_or("overlayfs").into(),
+        has_credentials: ["configs", "auths", "headers"]
+            .iter()
+            .any(|key| !registry[key].is_null()),
+    })
+}
+
+fn defaults(config: &NodeConfig, facts: &Facts, version: &Version, format: Format) -> Value {
+    let systemd_cgroup = kubelet::cgroup_driver(config, facts) == CgroupDriver::Systemd;
+    let mut runc = json!({
+        "runtime_type": "io.containerd.runc.v2",
+        "options": {"SystemdCgroup": systemd_cgroup},
+    });
+    // By its path, or a runc from the distribution could come first.
+    if let Some(install) = config
+        .asset(Program::Runc.asset())
+        .and_then(|a| a.install.as_ref())
+    {
+        runc["options"]["BinaryName"] = json!(install.path);
+    }
+    // Distributions build containerd with other defaults for these.
+    let plugins = config
+        .asset(Program::Cni.asset())
+        .and_then(|a| a.extract.as_ref());
+    let plugins = plugins.map_or("/opt/cni/bin", |extract| extract.to.as_str());
+    let mut network = match version.series() < (2, 1) {
+        true => json!({"conf_dir": "/etc/cni/net.d", "bin_dir": plugins}),
+        false => json!({"conf_dir": "/etc/cni/net.d", "bin_dir": "", "bin_dirs": [plugins]}),
+    };
+    if let Some(template) = cni::template(config) {
+        network["conf_template"] = json!(template);
+    }
+    let mut runtime = json!({
+        "cni": network,
+        "containerd": {"default_runtime_name": "runc", "runtimes": {"runc": runc}},
+    });
+    if !facts.can_lower_oom_score {
+        runtime["restrict_oom_score_adj"] = json!(true);
+    }
+
+    let (pause, registry) = (pause_image(config), json!({"config_path": REGISTRIES}));
+    let plugins = match format {
+        Format::V2 => {
+            runtime["sandbox_image"] = json!(pause);
+            runtime["registry"] = registry;
+            json!({CRI_SERVER: runtime})
+        }
+        Format::V3 => json!({
+            CRI_RUNTIME: runtime,
+            CRI_IMAGES: {"pinned_images": {"sandbox": pause}, "registry": registry},
+        }),
+    };
+    json!({"version": format as u8, "plugins": plugins})
+}
+
+fn pause_image(config: &NodeConfig) -> &str {
+    let default = match config.version(Program::Kubelet).map(Version::series) {
+        Some(series) if series < (1, 34) => "registry.k8s.io/pause:3.10",
+        _ => "registry.k8s.io/pause:3.10.1",
+    };
+    config.containerd.pause_image.as_deref().unwrap_or(default)
+}
+
+/// What in `fragment` belongs to another config version, if anything does.
+fn foreign_part(fragment: &Fragment, format: Format) -> Option<String> {
+    if let Some(version) = fragment
+        .get("version")
+        .filter(|v| **v != format as u8 && !v.is_null())
+    {
+        return Some(format!("it is written for config version {version}"));
+    }
+    let plugins = fragment.get("plugins")?.as_object()?;
+    if let Some(name) = plugins.keys().find(|name| !name.starts_with("io.")) {
+        return Some(format!("the plugin name `{name}` is from config version 1"));
+    }
+    match format {
+        Format::V2 => {
+            let name = plugins
+                .keys()
+                .find(|name| name.starts_with("io.containerd.cri."))?;
+            Some(format!("`{name}` is from config version 3"))
+        }
+        Format::V3 => {
+            let mut keys = plugins.get(CRI_SERVER)?.as_object()?.keys();
+            let key = keys.find(|key| !SERVER_KEYS.contains(&key.as_str()))?;
+            Some(format!(
+                "`{key}` under `{CRI_SERVER}` is from config version 2"
+            ))
+        }
+    }
+}

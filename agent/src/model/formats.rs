@@ -1,0 +1,75 @@
+//! Pieces that generated files have in common.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::config::values::{Flags, Fragment};
+use crate::config::yaml;
+
+/// Starts every generated file whose format has `#` comments.
+pub const NOTICE: &str =
+    "# Written by nodeboot, which overwrites edits. Change the node's config instead.\n";
+
+pub fn yaml(value: &Value) -> String {
+    match yaml::to_string(value) {
+        // Kubernetes's programs tell JSON by its first character.
+        json if json.starts_with('{') => json,
+        yaml => format!("{NOTICE}{yaml}"),
+    }
+}
+
+pub fn json(value: &Value) -> String {
+    format!("{value:#}\n")
+}
+
+/// Lays the operator's settings over ours: maps merge, anything else replaces, nothing says nothing.
+pub fn overlay(base: &mut Value, fragment: &Fragment) {
+    if !base.is_object() {
+        *base = Value::Object(Fragment::new());
+    }
+    for (key, value) in fragment {
+        match value {
+            Value::Null => {}
+            Value::Object(inner) => overlay(&mut base[key], inner),
+            other => base[key] = other.clone(),
+        }
+    }
+}
+
+/// A program's flags, which the operator's replace by name.
+#[derive(Default)]
+pub struct CommandLine(BTreeMap<String, Vec<String>>);
+
+impl CommandLine {
+    pub fn set(&mut self, name: &str, value: impl ToString) -> &mut Self {
+        self.0.insert(name.into(), vec![value.to_string()]);
+        self
+    }
+
+    /// Sets a comma-separated list, unless it is empty.
+    pub fn set_list<T: ToString>(
+        &mut self,
+        name: &str,
+        items: impl IntoIterator<Item = T>,
+    ) -> &mut Self {
+        let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+        if !items.is_empty() {
+            self.set(name, items.join(","));
+        }
+        self
+    }
+
+    pub fn with(mut self, flags: &Flags) -> Vec<String> {
+        for (name, values) in flags {
+            let values = values.0.iter().map(ToString::to_string).collect();
+            self.0.insert(name.to_string(), values);
+        }
+        let words = |(name, values): (String, Vec<String>)| {
+            values
+                .into_iter()
+                .map(move |value| format!("--{name}={value}"))
+        };
+        self.0.into_iter().flat_map(words).collect()
+    }
+}

@@ -1,0 +1,118 @@
+//! How kubelet reaches its cluster: the CA, and a bootstrap token to trade for a certificate.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::resource::{Component, Entry, PinnedCa, ResourceId, Retention};
+use super::{Builder, formats};
+use crate::config::at;
+use crate::config::cluster::Cluster;
+use crate::config::values::{AbsolutePath, HttpUrl, Secrets};
+use crate::pki::kubeconfig::{self, Credential, Material};
+use crate::source::tls;
+
+pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
+pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
+
+/// What kubelet is given to talk to the API server.
+pub struct Access {
+    /// With one, kubelet writes [`KUBECONFIG`] itself.
+    pub bootstrap_kubeconfig: Option<&'static str>,
+    pub inputs: Vec<ResourceId>,
+}
+
+/// `None` for a kubelet that belongs to no cluster.
+pub fn render(cluster: &Cluster, secrets: &Secrets, out: &mut Builder) -> Option<Access> {
+    if *cluster == Cluster::default() {
+        return None;
+    }
+    out.render_component(at!["cluster"], Component::Kubelet);
+    let endpoint = cluster
+        .endpoint
+        .as_ref()
+        .ok_or("missing; give the API server's URL");
+    let endpoint = out.checked(at!["cluster", "endpoint"], endpoint);
+    let token = out.checked(at!["cluster", "token"], token(cluster, secrets));
+    let ca = authority(cluster, secrets, endpoint?, out)?;
+    let kubeconfig = kubeconfig::build(
+        &endpoint?.trimmed(),
+        Material::File(CA),
+        Credential::Token(&token?),
+    );
+    let kubeconfig = out.add(Entry::secret(
+        BOOTSTRAP_KUBECONFIG,
+        formats::yaml(&kubeconfig),
+    ));
+    Some(Access {
+        bootstrap_kubeconfig: Some(BOOTSTRAP_KUBECONFIG),
+        inputs: vec![ca, kubeconfig],
+    })
+}
+
+fn authority(
+    cluster: &Cluster,
+    secrets: &Secrets,
+    server: &HttpUrl,
+    out: &mut Builder,
+) -> Option<ResourceId> {
+    let id = match &cluster.ca.certificate {
+        Some(secret) => {
+            let pem = secrets.get(secret).map_or(Ok(Vec::new()), pem);
+            let pem = out.checked(at!["cluster", "ca", "certificate"], pem)?;
+            out.add(Entry::file(CA, pem))
+        }
+        None if cluster.ca.sha256.0.is_empty() => {
+            let message = "missing; give the cluster's CA as `certificate` or pin it by `sha256`";
+            out.problem(at!["cluster", "ca"], message);
+            return None;
+        }
+        None => out.add(PinnedCa {
+            path: AbsolutePath::known(CA),
+            pins: cluster.ca.sha256.0.clone(),
+            server: server.clone(),
+        }),
+    };
+    out.retain(&id, Retention::Kept);
+    Some(id)
+}
+
+/// PEM certificates, from PEM or from its base64.
+fn pem(text: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let compact: Vec<_> = text
+        .iter()
+        .copied()
+        .filter(|b| !b.is_ascii_whitespace())
+        .collect();
+    let pem = BASE64_STANDARD
+        .decode(compact)
+        .unwrap_or_else(|_| text.to_vec());
+    tls::certificates(&pem)?;
+    let has_key = pem.windows(11).any(|window| window == b"PRIVATE KEY");
+    anyhow::ensure!(
+        !has_key,
+        "it holds a private key; give the certificate alone"
+    );
+    Ok(pem)
+}
+
+fn token(cluster: &Cluster, secrets: &Secrets) -> Result<String, &'static str> {
+    let secret = cluster
+        .token
+        .as_ref()
+        .ok_or("missing; give a bootstrap token")?;
+    let Some(bytes) = secrets.get(secret) else {
+        return Ok(String::new());
+    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let token = text.trim();
+    let is_part = |part: &str, length| {
+        part.len() == length
+            && part
+                .bytes()
+                .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
+    };
+    match token.split_once('.') {
+        Some((id, secret)) if is_part(id, 6) && is_part(secret, 16) => Ok(token.into()),
+        _ => Err("is not a bootstrap token: 6 lower-case letters or digits, a dot, and 16 more"),
+    }
+}

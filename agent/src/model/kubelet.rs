@@ -1,0 +1,211 @@
+//! kubelet: its config, its flags and its unit.
+
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+use super::formats::{self, CommandLine};
+use super::join::{self, Access};
+use super::resource::{Command, Component, Entry, Kind, ResourceId, Unit};
+use super::unit_file::{self, UnitFile};
+use super::{Builder, assets, containerd, kernel, proxy, sizing};
+use crate::config::node::Swap;
+use crate::config::values::{AbsolutePath, DnsName, Known, UnitName};
+use crate::config::versions::Program;
+use crate::config::{NodeConfig, at};
+use crate::facts::{CgroupDriver, Facts};
+
+const UNIT: &str = "kubelet.service";
+const CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
+
+/// Flags that old configs often carry, and the release without them. Any other unknown flag is
+/// caught by asking the new binary.
+const REMOVED_FLAGS: [(&str, (u64, u64)); 5] = [
+    ("network-plugin", (1, 24)),
+    ("container-runtime", (1, 27)),
+    ("keep-terminated-pod-volumes", (1, 31)),
+    ("cloud-config", (1, 34)),
+    ("pod-infra-container-image", (1, 35)),
+];
+
+/// What other subjects have prepared for kubelet.
+pub struct Setup {
+    pub access: Option<Access>,
+    pub proxy: Option<proxy::Environment>,
+    pub base: ResourceId,
+}
+
+pub fn render(config: &NodeConfig, facts: &Facts, setup: Setup, out: &mut Builder) {
+    out.render_component(at!["kubelet"], Component::Kubelet);
+    let Some(binary) = assets::binary(config, Program::Kubelet, "kubelet", out) else {
+        return;
+    };
+    check(config, facts, out);
+    let settings = settings(config, facts, setup.access.as_ref());
+    let command = Command {
+        program: binary.path,
+        arguments: flags(config, facts, setup.access.as_ref(), out),
+    };
+
+    let mut inputs = vec![
+        out.add(Entry::file(CONFIG, formats::yaml(&settings))),
+        out.add(unit_file::shipped(
+            UNIT,
+            include_str!("../../../units/kubelet.service"),
+        )),
+    ];
+    inputs.extend(binary.asset);
+    let mut service = UnitFile::section("Service").command("ExecStart", &command);
+    if let Some(access) = setup.access {
+        inputs.extend(access.inputs);
+        if access.bootstrap_kubeconfig.is_some() && settings["rotateCertificates"] == true {
+            // kubelet writes this file anew from the bootstrap one, so that a changed endpoint or
+            // CA takes effect. Its certificate is kept elsewhere, so it does not enrol again.
+            let forget = Command {
+                program: AbsolutePath::known("/bin/rm"),
+                arguments: vec!["-f".into(), join::KUBECONFIG.into()],
+            };
+            service = service.command("ExecStartPre", &forget);
+        }
+    }
+    if let Some(proxy) = setup.proxy {
+        service = proxy.attach(service, &mut inputs);
+    }
+    inputs.push(out.add(service.dropin(UNIT)));
+
+    let mut after = out.ids(|resource| resource.id.kind == Kind::Image);
+    after.extend([
+        setup.base,
+        containerd::unit(),
+        out.add(Entry::folder(MANIFESTS)),
+    ]);
+    // kubelet parses its flags before it prints its version.
+    let mut check = command;
+    check.arguments.push("--version".into());
+    let unit = Unit {
+        check: Some(check),
+        ..Unit::started(UnitName::known(UNIT), inputs)
+    };
+    out.add_after(unit, after);
+}
+
+fn check(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
+    let series = config
+        .version(Program::Kubelet)
+        .map(|version| version.series());
+    for (flag, (major, minor)) in REMOVED_FLAGS {
+        let is_gone = series.unwrap_or((1, 31)) >= (major, minor);
+        if is_gone && config.kubelet.flags.keys().any(|name| **name == *flag) {
+            let message =
+                format!("kubelet lost this flag in {major}.{minor} and would not start; remove it");
+            out.problem(at!["kubelet", "flags", flag], message);
+        }
+    }
+    if facts.resolv_conf.is_none() && !config.kubelet.config.contains_key("resolvConf") {
+        let message = "/etc/resolv.conf has only loopback name servers, which pods cannot reach; \
+                       name a file that has the real ones";
+        out.problem(at!["kubelet", "config", "resolvConf"], message);
+    }
+}
+
+/// The host's, unless the operator chose one. containerd must use the same.
+pub fn cgroup_driver(config: &NodeConfig, facts: &Facts) -> CgroupDriver {
+    let flag = config
+        .kubelet
+        .flags
+        .iter()
+        .find(|(name, _)| ***name == *"cgroup-driver");
+    let flag = flag.and_then(|(_, values)| Some(json!(values.0.last()?)));
+    let chosen = flag.or_else(|| config.kubelet.config.get("cgroupDriver").cloned());
+    (chosen.and_then(|driver| serde_json::from_value(driver).ok())).unwrap_or(facts.cgroup_driver)
+}
+
+fn settings(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Value {
+    let mut settings = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {
+            "anonymous": {"enabled": false},
+            "webhook": {"enabled": access.is_some()},
+        },
+        // Without a cluster nobody can authenticate, so there is nobody to allow.
+        "authorization": {"mode": if access.is_some() { "Webhook" } else { "AlwaysAllow" }},
+        "readOnlyPort": 0,
+        "cgroupDriver": cgroup_driver(config, facts),
+        "containerRuntimeEndpoint": format!("unix://{}", containerd::socket(config)),
+        "staticPodPath": MANIFESTS,
+        "resolvConf": facts.resolv_conf,
+        "failSwapOn": kernel::swap(config, facts) == Swap::Off,
+        "serializeImagePulls": false,
+        "kubeReserved": sizing::reserved(facts),
+        "evictionHard": sizing::eviction_thresholds(facts),
+    });
+    if let Some(access) = access {
+        settings["authentication"]["x509"] = json!({"clientCAFile": join::CA});
+        settings["clusterDNS"] = json!(config.cluster.dns());
+        settings["clusterDomain"] = json!(config.cluster.domain());
+        settings["rotateCertificates"] = json!(access.bootstrap_kubeconfig.is_some());
+    }
+    if facts.cgroup_version == 1 {
+        // From 1.35 on, kubelet refuses such a host unless it is told otherwise.
+        settings["failCgroupV1"] = json!(false);
+    }
+    if !config.node.taints.is_empty() {
+        settings["registerWithTaints"] = config.node.taints.iter().map(|t| t.to_json()).collect();
+    }
+    formats::overlay(&mut settings, &config.kubelet.config);
+    settings
+}
+
+fn flags(
+    config: &NodeConfig,
+    facts: &Facts,
+    access: Option<&Access>,
+    out: &mut Builder,
+) -> Vec<String> {
+    let mut flags = CommandLine::default();
+    flags.set("config", CONFIG);
+    if let Some(access) = access {
+        flags.set("kubeconfig", join::KUBECONFIG);
+        flags.set_list("bootstrap-kubeconfig", access.bootstrap_kubeconfig);
+    }
+    let name = out.checked(at!["node", "name"], node_name(config, facts));
+    let labels = config.node.labels.iter();
+    flags
+        .set_list("hostname-override", name.flatten())
+        .set_list("node-ip", node_addresses(config, facts))
+        .set_list(
+            "node-labels",
+            labels.map(|(key, value)| format!("{key}={value}")),
+        );
+    flags.with(&config.kubelet.flags)
+}
+
+/// `None` leaves it to kubelet, as in a tree that has no host name yet.
+pub fn node_name(config: &NodeConfig, facts: &Facts) -> Result<Option<DnsName>, String> {
+    let (None, Some(hostname)) = (&config.node.name, &facts.hostname) else {
+        return Ok(config.node.name.clone());
+    };
+    let first = hostname.split_whitespace().next().unwrap_or_default();
+    let name = first.trim_end_matches('.').to_lowercase().parse();
+    name.map(Some)
+        .map_err(|cause| format!("must be set, since the host name {cause}"))
+}
+
+/// The config's, or the machine's in the families and the order of the Service ranges.
+pub fn node_addresses(config: &NodeConfig, facts: &Facts) -> Vec<IpAddr> {
+    if !config.node.addresses.is_empty() {
+        return config.node.addresses.clone();
+    }
+    let in_family = |ipv4| facts.addresses.iter().find(|ip| ip.is_ipv4() == ipv4);
+    let ranges = config.cluster.service_cidrs();
+    let found = ranges
+        .iter()
+        .filter_map(|range| in_family(range.0.addr().is_ipv4()));
+    let mut addresses: Vec<_> = found.copied().collect();
+    if addresses.is_empty() {
+        addresses.extend(facts.addresses.first());
+    }
+    addresses
+}

@@ -1,0 +1,55 @@
+//! Config and facts in, resources out. One file per subject, and no I/O.
+
+pub mod agent;
+mod assets;
+mod builder;
+mod cni;
+mod containerd;
+mod files;
+pub mod formats;
+mod join;
+mod kernel;
+mod kubelet;
+mod packages;
+pub mod proxy;
+pub mod resource;
+mod sizing;
+pub mod unit_file;
+mod units;
+
+pub use builder::{Builder, Resources};
+
+use crate::config::Findings;
+use crate::config::saved::Loaded;
+use crate::facts::Facts;
+
+/// The order matters where a subject builds on another's resources.
+pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
+    let Loaded {
+        config, secrets, ..
+    } = loaded;
+    let mut out = Builder::default();
+    assets::render(config, facts, &mut out);
+    files::render(&config.files, secrets, &mut out);
+    let proxy = proxy::render(config, secrets, facts, &mut out);
+    packages::render(config, facts, &mut out);
+    kernel::render(config, facts, &mut out);
+    let base = units::base_milestone(&mut out);
+
+    cni::render(config, facts, &mut out);
+    if config.runs_containerd() {
+        containerd::render(config, facts, proxy.as_ref(), &mut out);
+    }
+    if config.runs_kubelet() {
+        let access = join::render(&config.cluster, secrets, &mut out);
+        let setup = kubelet::Setup {
+            access,
+            proxy,
+            base: base.clone(),
+        };
+        kubelet::render(config, facts, setup, &mut out);
+    }
+    units::render(&config.units, &base, &mut out);
+    units::protect_components(&mut out);
+    out.finish()
+}

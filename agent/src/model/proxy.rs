@@ -1,0 +1,100 @@
+//! The proxy, for nodeboot itself, apt, containerd and kubelet.
+
+use url::Url;
+
+use super::resource::{Entry, Kind, ResourceId};
+use super::unit_file::{self, UnitFile};
+use super::{Builder, formats};
+use crate::config::values::{HttpUrl, Secret, Secrets};
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+use crate::source::http::{ALWAYS_DIRECT, Proxies};
+
+const ENVIRONMENT: &str = "/etc/nodeboot/proxy.env";
+
+/// The config's proxies, if it names one. An error comes with the key that is wrong.
+pub fn proxies(
+    config: &NodeConfig,
+    secrets: &Secrets,
+) -> Result<Option<Proxies>, (&'static str, String)> {
+    let url = |key, secret: &Option<Secret>| {
+        let text = secret.as_ref().and_then(|secret| secrets.get(secret));
+        let parsed = text.map(|text| String::from_utf8_lossy(text).trim().parse::<HttpUrl>());
+        (parsed.transpose().map(|url| url.map(|url| url.0))).map_err(|cause| (key, cause))
+    };
+    let http = url("http", &config.proxy.http)?;
+    let https = url("https", &config.proxy.https)?.or(http.clone());
+    if https.is_none() {
+        return Ok(None);
+    }
+    let mut bypass: Vec<_> = ALWAYS_DIRECT.map(String::from).into();
+    bypass.extend(config.proxy.no_proxy.iter().map(ToString::to_string));
+    if config.runs_kubelet() {
+        let cluster = &config.cluster;
+        let api = cluster.endpoint.as_ref().and_then(|url| url.0.host_str());
+        bypass.extend(api.map(|host| host.trim_matches(['[', ']']).to_owned()));
+        bypass.extend(cluster.name.iter().map(|name| format!(".internal.{name}")));
+        bypass.extend([".svc".into(), format!(".{}", cluster.domain())]);
+        let bridge = config.network.bridge.iter().flat_map(|b| &b.pod_cidrs);
+        let services = cluster.service_cidrs();
+        let ranges = services.iter().chain(&cluster.pod_cidrs).chain(bridge);
+        bypass.extend(ranges.map(ToString::to_string));
+    }
+    Ok(Some(Proxies {
+        http,
+        https,
+        bypass,
+    }))
+}
+
+/// The file that gives a unit the proxy.
+pub struct Environment;
+
+impl Environment {
+    /// Adds the file to a unit's `[Service]` section and to its inputs.
+    pub fn attach(&self, service: UnitFile, inputs: &mut Vec<ResourceId>) -> UnitFile {
+        inputs.push(ResourceId::new(Kind::File, ENVIRONMENT));
+        service.set("EnvironmentFile", ENVIRONMENT)
+    }
+}
+
+pub(super) fn render(
+    config: &NodeConfig,
+    secrets: &Secrets,
+    facts: &Facts,
+    out: &mut Builder,
+) -> Option<Environment> {
+    out.render(at!["proxy"]);
+    let proxies = proxies(config, secrets).map_err(|(key, e)| out.problem(at!["proxy", key], e));
+    let proxies = proxies.ok()??;
+    let urls = [("http", &proxies.http), ("https", &proxies.https)];
+    let urls = urls
+        .into_iter()
+        .filter_map(|(scheme, url)| Some((scheme, url.as_ref()?)));
+    let has_credentials = urls
+        .clone()
+        .any(|(_, url)| !url.username().is_empty() || url.password().is_some());
+    let file = |path, text: String| match has_credentials {
+        true => Entry::secret(path, text),
+        false => Entry::file(path, text),
+    };
+    if facts.os.is_debian_family() {
+        let text = urls.map(|(scheme, url)| apt_settings(scheme, url, &proxies.bypass));
+        let text = formats::NOTICE.to_owned() + &text.collect::<String>();
+        out.add(file("/etc/apt/apt.conf.d/90nodeboot-proxy", text));
+    }
+    out.add(file(
+        ENVIRONMENT,
+        unit_file::environment(&proxies.variables()),
+    ));
+    Some(Environment)
+}
+
+/// A URL's text has its quotes escaped. apt can bypass single hosts only.
+fn apt_settings(scheme: &str, url: &Url, bypass: &[String]) -> String {
+    let is_host =
+        |host: &&String| !host.starts_with('.') && !host.contains(['/', ':', '*', '[', ']']);
+    let direct = bypass.iter().filter(is_host);
+    let direct = direct.map(|host| format!("Acquire::{scheme}::Proxy::{host} \"DIRECT\";\n"));
+    format!("Acquire::{scheme}::Proxy \"{url}\";\n") + &direct.collect::<String>()
+}

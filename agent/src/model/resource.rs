@@ -1,0 +1,374 @@
+//! Resources: plain values that say what the node should have.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::assets::{Download, Extract, ImageName, PackageName};
+use crate::config::files::Account;
+use crate::config::kernel::{SysctlKey, SysctlValue};
+use crate::config::values::{AbsolutePath, HttpUrl, Mode, Name, Sha256, UnitName, text_value};
+use crate::pki::{Authority, LeafSpec};
+
+#[derive(Debug)]
+pub struct Resource {
+    pub id: ResourceId,
+    pub spec: Spec,
+    /// What must be in place first, besides the folders and links above its path.
+    pub after: Vec<ResourceId>,
+    pub retention: Retention,
+}
+
+/// What happens to a resource once the config no longer has it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Retention {
+    #[default]
+    Pruned,
+    /// Dropping it needs `--prune`.
+    Vital(Component),
+    /// It stays for as long as that component's vital resources do.
+    PartOf(Component),
+    Kept,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Component {
+    Kubelet,
+    Containerd,
+    Etcd,
+}
+
+impl Component {
+    pub const ALL: [Self; 3] = [Self::Kubelet, Self::Containerd, Self::Etcd];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kubelet => "kubelet",
+            Self::Containerd => "containerd",
+            Self::Etcd => "etcd",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub enum Spec {
+    Entry(Entry),
+    Asset(Asset),
+    Package(Package),
+    Module(Module),
+    Sysctl(Sysctl),
+    SwapOff,
+    Unit(Unit),
+    Image(Image),
+    PinnedCa(PinnedCa),
+    Certificate(Certificate),
+    /// The lines of nodeboot's block in `/etc/hosts`.
+    HostsBlock(Vec<(IpAddr, String)>),
+    /// Changes nothing. It lets many resources wait for many others.
+    Milestone(&'static str),
+}
+
+/// A file, a folder or a symlink.
+#[derive(Debug)]
+pub struct Entry {
+    pub path: AbsolutePath,
+    pub content: Content,
+    pub mode: Mode,
+    pub owner: Option<Account>,
+    pub group: Option<Account>,
+}
+
+pub enum Content {
+    Public(Vec<u8>),
+    /// Never shown.
+    Sensitive(Vec<u8>),
+    Folder,
+    Symlink(String),
+}
+
+impl Content {
+    pub fn bytes(&self) -> Option<&[u8]> {
+        match self {
+            Self::Public(bytes) | Self::Sensitive(bytes) => Some(bytes),
+            Self::Folder | Self::Symlink(_) => None,
+        }
+    }
+}
+
+impl fmt::Debug for Content {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Content")
+    }
+}
+
+impl Entry {
+    pub fn new(path: AbsolutePath, content: Content) -> Self {
+        let mode = match content {
+            Content::Public(_) => Mode::PUBLIC,
+            Content::Sensitive(_) => Mode::PRIVATE,
+            Content::Folder | Content::Symlink(_) => Mode::EXECUTABLE,
+        };
+        Self {
+            path,
+            content,
+            mode,
+            owner: None,
+            group: None,
+        }
+    }
+
+    /// A world-readable file at one of nodeboot's own paths.
+    pub fn file(path: impl Into<String>, content: impl Into<Vec<u8>>) -> Self {
+        Self::new(AbsolutePath::known(path), Content::Public(content.into()))
+    }
+
+    /// A file that only root reads and no diff shows.
+    pub fn secret(path: impl Into<String>, content: impl Into<Vec<u8>>) -> Self {
+        Self::new(
+            AbsolutePath::known(path),
+            Content::Sensitive(content.into()),
+        )
+    }
+
+    pub fn folder(path: impl Into<String>) -> Self {
+        Self::new(AbsolutePath::known(path), Content::Folder)
+    }
+}
+
+#[derive(Debug)]
+pub struct Asset {
+    pub name: Name,
+    pub download: Download,
+    pub placement: Placement,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Placement {
+    File(AbsolutePath, Mode),
+    Archive(Extract),
+}
+
+impl Placement {
+    pub fn path(&self) -> &AbsolutePath {
+        match self {
+            Self::File(path, _) => path,
+            Self::Archive(extract) => &extract.to,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Package {
+    pub name: PackageName,
+    /// A package file, in place of the repositories.
+    pub file: Option<Download>,
+}
+
+/// What a kernel that cannot comply leads to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    /// A failure.
+    Required,
+    /// A warning.
+    Optional,
+}
+
+#[derive(Debug)]
+pub struct Module {
+    pub name: Name,
+    pub need: Need,
+}
+
+#[derive(Debug)]
+pub struct Sysctl {
+    pub key: SysctlKey,
+    pub value: SysctlValue,
+    pub need: Need,
+    /// The file that sets it at boot.
+    pub file: AbsolutePath,
+}
+
+/// A unit's state. Its files are resources of their own, among its `inputs`.
+#[derive(Debug)]
+pub struct Unit {
+    pub name: UnitName,
+    /// `None` leaves it as it is.
+    pub enabled: Option<bool>,
+    pub running: Option<bool>,
+    /// A change to one of these restarts it. None is touched until all downloads among them are verified.
+    pub inputs: Vec<ResourceId>,
+    /// Must succeed before the inputs of the running unit are touched.
+    pub check: Option<Command>,
+}
+
+impl Unit {
+    /// Enabled and running.
+    pub fn started(name: UnitName, inputs: Vec<ResourceId>) -> Self {
+        Self {
+            name,
+            enabled: Some(true),
+            running: Some(true),
+            inputs,
+            check: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub program: AbsolutePath,
+    pub arguments: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Image {
+    pub name: ImageName,
+    pub archive: Download,
+    pub pinned: bool,
+    pub store: ImageStore,
+}
+
+/// How to reach one containerd's images.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImageStore {
+    pub ctr: AbsolutePath,
+    pub socket: AbsolutePath,
+    pub snapshotter: String,
+}
+
+/// The cluster's CA, fetched from the cluster and trusted by the hash of its key.
+#[derive(Debug)]
+pub struct PinnedCa {
+    pub path: AbsolutePath,
+    pub pins: Vec<Sha256>,
+    /// An API server.
+    pub server: HttpUrl,
+}
+
+/// A key and its certificate, issued on the node.
+#[derive(Debug)]
+pub struct Certificate {
+    pub path: AbsolutePath,
+    pub key_path: AbsolutePath,
+    pub leaf: LeafSpec,
+    pub authority: Arc<Authority>,
+}
+
+impl Spec {
+    pub fn id(&self) -> ResourceId {
+        let (kind, name) = match self {
+            Self::Entry(entry) => (Kind::File, entry.path.as_str()),
+            Self::Asset(asset) => (Kind::Asset, &*asset.name),
+            Self::Package(package) => (Kind::Package, package.name.name()),
+            Self::Module(module) => (Kind::Module, &*module.name),
+            Self::Sysctl(sysctl) => (Kind::Sysctl, &*sysctl.key),
+            Self::SwapOff => (Kind::Swap, "off"),
+            Self::Unit(unit) => (Kind::Unit, &*unit.name),
+            Self::Image(image) => (Kind::Image, &*image.name),
+            Self::PinnedCa(ca) => (Kind::Certificate, ca.path.as_str()),
+            Self::Certificate(certificate) => (Kind::Certificate, certificate.path.as_str()),
+            Self::HostsBlock(_) => (Kind::Hosts, "/etc/hosts"),
+            Self::Milestone(name) => (Kind::Milestone, *name),
+        };
+        ResourceId::new(kind, name)
+    }
+
+    /// The paths that this resource alone may fill. An archive shares its folder.
+    pub fn paths(&self) -> Vec<&AbsolutePath> {
+        match self {
+            Self::Entry(Entry { path, .. })
+            | Self::PinnedCa(PinnedCa { path, .. })
+            | Self::Asset(Asset {
+                placement: Placement::File(path, _),
+                ..
+            }) => vec![path],
+            Self::Certificate(certificate) => vec![&certificate.path, &certificate.key_path],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Where in the tree it writes.
+    pub fn location(&self) -> Option<&AbsolutePath> {
+        match self {
+            Self::Asset(asset) => Some(asset.placement.path()),
+            other => other.paths().first().copied(),
+        }
+    }
+
+    /// Whether other paths can lie below its own.
+    pub fn can_hold_paths(&self) -> bool {
+        matches!(self, Self::Entry(entry) if entry.content.bytes().is_none())
+    }
+}
+
+macro_rules! into_spec {
+    ($($type:ident)*) => {$(
+        impl From<$type> for Spec {
+            fn from(spec: $type) -> Self {
+                Self::$type(spec)
+            }
+        }
+    )*};
+}
+into_spec!(Entry Asset Package Module Sysctl Unit Image PinnedCa Certificate);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    File,
+    Asset,
+    Package,
+    Module,
+    Sysctl,
+    Swap,
+    Unit,
+    Image,
+    Certificate,
+    Hosts,
+    Milestone,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+/// Written `kind:name`, as in `file:/etc/motd` or `unit:kubelet.service`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ResourceId {
+    pub kind: Kind,
+    pub name: String,
+}
+
+text_value!(ResourceId, {"type": "string"});
+
+impl ResourceId {
+    pub fn new(kind: Kind, name: impl ToString) -> Self {
+        let name = name.to_string();
+        Self { kind, name }
+    }
+}
+
+impl FromStr for ResourceId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = text.split_once(':').and_then(|(kind, name)| {
+            Some(Self::new(serde_json::from_value(kind.into()).ok()?, name))
+        });
+        parsed.ok_or_else(|| format!("`{text}` does not name a resource"))
+    }
+}
+
+impl fmt::Display for ResourceId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.kind, self.name)
+    }
+}

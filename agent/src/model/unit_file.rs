@@ -1,0 +1,109 @@
+//! The one writer of systemd's formats. Whatever text goes in, systemd reads the same text back.
+
+use std::fmt::Write;
+
+use super::formats::NOTICE;
+use super::resource::{Command, Entry};
+use crate::config::values::AbsolutePath;
+
+const FOLDER: &str = "/etc/systemd/system";
+
+pub fn path(name: &str) -> AbsolutePath {
+    AbsolutePath::known(format!("{FOLDER}/{name}"))
+}
+
+/// One of the units in `units/`.
+pub fn shipped(name: &str, text: &str) -> Entry {
+    Entry::file(path(name).as_str(), format!("{NOTICE}{text}"))
+}
+
+pub struct UnitFile(String);
+
+impl UnitFile {
+    pub fn section(name: &str) -> Self {
+        Self(format!("{NOTICE}[{name}]\n"))
+    }
+
+    /// A setting that takes the rest of its line, such as a path. The value has no line break.
+    pub fn set(mut self, key: &str, value: &str) -> Self {
+        debug_assert!(!value.contains(['\n', '\r']));
+        // A final backslash would continue the line; systemd trims the space that protects it.
+        let guard = if value.ends_with('\\') { " " } else { "" };
+        self.0 += &format!("{key}={}{guard}\n", value.replace('%', "%%"));
+        self
+    }
+
+    /// Replaces a command setting, such as `ExecStart`.
+    pub fn command(mut self, key: &str, command: &Command) -> Self {
+        // Variables are expanded in arguments, but not in the program's path.
+        self.0 += &format!("{key}=\n{key}={}", word(command.program.as_str()));
+        for argument in &command.arguments {
+            self.0 += &format!(" \\\n    {}", word(&argument.replace('$', "$$")));
+        }
+        self.0.push('\n');
+        self
+    }
+
+    /// As nodeboot's drop-in for `unit`. It sorts first, so that the operator's win.
+    pub fn dropin(self, unit: &str) -> Entry {
+        self.at(path(&format!("{unit}.d/00-nodeboot.conf")).as_str())
+    }
+
+    pub fn at(self, path: &str) -> Entry {
+        Entry::file(path, self.0)
+    }
+}
+
+fn word(text: &str) -> String {
+    let text = text.replace('%', "%%");
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_=/.,:+@%$".contains(c);
+    if !text.is_empty() && text.chars().all(is_plain) {
+        return text;
+    }
+    let mut quoted = String::from('"');
+    for c in text.chars() {
+        match c {
+            '"' | '\\' => quoted.extend(['\\', c]),
+            _ if c.is_ascii_control() => drop(write!(quoted, "\\x{:02x}", u32::from(c))),
+            _ => quoted.push(c),
+        }
+    }
+    quoted + "\""
+}
+
+/// The content of an `EnvironmentFile=`.
+pub fn environment(variables: &[(String, String)]) -> String {
+    let mut text = String::from(NOTICE);
+    for (name, value) in variables {
+        let escape = |c| "\"\\`$".contains(c).then_some('\\').into_iter().chain([c]);
+        let value: String = value.chars().flat_map(escape).collect();
+        text += &format!("{name}=\"{value}\"\n");
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_argument_stays_one_word_of_text() {
+        let arguments = ["--a=b", "", ";", "$HOME %h", "say \"x\"\\\n[Unit]"];
+        let command = Command {
+            program: AbsolutePath::known("/opt/my app"),
+            arguments: arguments.map(String::from).into(),
+        };
+        let text = UnitFile::section("Service")
+            .command("ExecStart", &command)
+            .0;
+        let expected =
+            r#"ExecStart="/opt/my app" --a=b "" ";" "$$HOME %%h" "say \"x\"\\\x0a[Unit]""#;
+        assert_eq!(text.replace("\\\n    ", "").lines().last(), Some(expected));
+    }
+
+    #[test]
+    fn a_variable_is_not_expanded() {
+        let text = environment(&[("A".into(), "$b \"c\"".into())]);
+        assert_eq!(text.lines().last(), Some(r#"A="\$b \"c\"""#));
+    }
+}

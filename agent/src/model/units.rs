@@ -1,0 +1,132 @@
+//! The operator's units, and their changes to the units that nodeboot or the system supplies.
+
+use super::resource::{
+    Asset, Component, Content, Entry, Kind, Placement, ResourceId, Retention, Spec, Unit,
+};
+use super::{Builder, unit_file};
+use crate::config::values::{AbsolutePath, UnitName};
+use crate::config::{at, units};
+
+/// Stands for everything rendered so far: what a service may take for granted when it starts.
+pub fn base_milestone(out: &mut Builder) -> ResourceId {
+    let everything = out.ids(|resource| resource.id.kind != Kind::Unit);
+    out.render(at![]);
+    out.add_after(Spec::Milestone("base"), everything)
+}
+
+pub fn render(units: &[units::Unit], base: &ResourceId, out: &mut Builder) {
+    // systemd must know all the units before it starts one that needs another.
+    let mut definitions = Vec::new();
+    for (index, unit) in units.iter().enumerate() {
+        out.render(at!["units", index]);
+        definitions.push(define(unit, out));
+    }
+    let mut prerequisites = definitions.concat();
+    prerequisites.push(base.clone());
+    let defined = out.add_after(Spec::Milestone("units"), prerequisites);
+
+    for (index, (unit, mut inputs)) in units.iter().zip(definitions).enumerate() {
+        out.render(at!["units", index]);
+        for path in &unit.restart_on {
+            inputs.extend(suppliers(path, out));
+        }
+        // The unit may be defined in `files`, or be an instance of a template.
+        for name in [Some(unit.name.clone()), unit.name.template()]
+            .into_iter()
+            .flatten()
+        {
+            for path in [
+                unit_file::path(&name),
+                unit_file::path(&format!("{name}.d")),
+            ] {
+                inputs.extend(out.resources.within(&path).map(|found| found.id.clone()));
+            }
+        }
+        let running = match unit.masked {
+            true => Some(false),
+            false => unit.running.or(unit.enabled),
+        };
+        let id = ResourceId::new(Kind::Unit, &unit.name);
+        if let Some(ours) = out.unit_mut(&id) {
+            ours.inputs.extend(inputs);
+            ours.enabled = unit.enabled.or(ours.enabled.filter(|_| !unit.masked));
+            ours.running = running.or(ours.running);
+            continue;
+        }
+        let theirs = Unit {
+            name: unit.name.clone(),
+            enabled: unit.enabled,
+            running,
+            inputs,
+            check: None,
+        };
+        out.add_after(theirs, vec![defined.clone()]);
+    }
+}
+
+fn define(unit: &units::Unit, out: &mut Builder) -> Vec<ResourceId> {
+    let file = |name: &str, text: &str| Entry::file(unit_file::path(name).as_str(), text);
+    let mut entries = Vec::from_iter(unit.content.iter().map(|text| file(&unit.name, text)));
+    if unit.masked {
+        entries.push(mask(&unit.name));
+    }
+    for dropin in &unit.dropins {
+        let stem = dropin.name.strip_suffix(".conf").unwrap_or(&dropin.name);
+        entries.push(file(
+            &format!("{}.d/{stem}.conf", unit.name),
+            &dropin.content,
+        ));
+    }
+    entries.into_iter().map(|entry| out.add(entry)).collect()
+}
+
+pub fn mask(unit: &UnitName) -> Entry {
+    Entry::new(unit_file::path(unit), Content::Symlink("/dev/null".into()))
+}
+
+/// The resources that write `path` or something below it.
+fn suppliers(path: &AbsolutePath, out: &Builder) -> Vec<ResourceId> {
+    let resources = &out.resources;
+    let mut found: Vec<_> = resources.within(path).map(|r| r.id.clone()).collect();
+    // What an archive holds is unknown until it is downloaded, so any that could hold it counts.
+    let is_one_file = resources.at(path).is_some_and(|r| !r.spec.can_hold_paths());
+    let assets = resources.iter().take_while(|r| r.id.kind == Kind::Asset);
+    for resource in assets.filter(|_| !is_one_file) {
+        if let Spec::Asset(Asset {
+            placement: Placement::Archive(extract),
+            ..
+        }) = &resource.spec
+            && (path.is_within(&extract.to) || extract.to.is_within(path))
+        {
+            found.push(resource.id.clone());
+        }
+    }
+    found
+}
+
+/// Marks kubelet, containerd and etcd, however the config spells them, so that no slip prunes them.
+pub fn protect_components(out: &mut Builder) {
+    for component in Component::ALL {
+        let name = component.name();
+        let unit = ResourceId::new(Kind::Unit, format!("{name}.service"));
+        let inputs = out.unit_mut(&unit).map(|unit| unit.inputs.clone());
+        for input in inputs.unwrap_or_default() {
+            if let Some(input) = out
+                .get_mut(&input)
+                .filter(|r| r.retention == Retention::Pruned)
+            {
+                input.retention = Retention::PartOf(component);
+            }
+        }
+        let vital = out.ids(|resource| match &resource.spec {
+            Spec::Asset(asset) => match &asset.placement {
+                Placement::File(path, _) if path.as_ref().ends_with(name) => true,
+                _ => *asset.name == *name,
+            },
+            _ => resource.id == unit,
+        });
+        for id in vital {
+            out.retain(&id, Retention::Vital(component));
+        }
+    }
+}
