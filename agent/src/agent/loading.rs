@@ -1,0 +1,169 @@
+//! Reading a config from its locations, and then what it refers to.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
+
+use crate::config::saved::{Loaded, Scope};
+use crate::config::values::{Secrets, Source};
+use crate::config::{Document, NodeConfig, Problems, SIZE_LIMIT};
+use crate::host::{Root, fs};
+use crate::logging;
+use crate::source::http::Http;
+use crate::source::{Deadline, Location, Sources, TooLarge};
+
+const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
+
+/// Reads and checks the config. Its references are not read yet.
+pub async fn load(locations: &[Location], deadline: Deadline) -> Result<Loaded> {
+    let sources = Sources::new(Http::from_environment(), deadline);
+    let mut files = Vec::new();
+    for location in locations {
+        match location {
+            Location::Path(folder) if folder.is_dir() => files.extend(files_in(folder)?),
+            other => files.push(other.clone()),
+        }
+    }
+    let documents = try_join_all(files.iter().map(|file| document(&sources, file))).await?;
+    let (config, origins) = NodeConfig::parse(documents)?;
+    let loaded = Loaded {
+        config,
+        origins,
+        secrets: Secrets::default(),
+        scope: Scope(locations.iter().map(identity).collect()),
+    };
+    conceal_secrets(&loaded);
+    Ok(loaded)
+}
+
+/// A local file that cannot be read is the operator's mistake; a server's failure is not.
+pub async fn document(sources: &Sources, location: &Location) -> Result<Document> {
+    let name = match location {
+        Location::Stdin => "standard input".into(),
+        other => other.to_string(),
+    };
+    let is_local = matches!(
+        location,
+        Location::Path(_) | Location::Stdin | Location::Env(_)
+    );
+    match sources.read(location, SIZE_LIMIT).await {
+        Ok(bytes) => Ok(Document { name, bytes }),
+        Err(cause) if cause.is::<TooLarge>() => Err(Problems::one(format!(
+            "{name}: the config is over the size limit of 16 MiB"
+        ))
+        .into()),
+        Err(cause) if is_local => Err(Problems::one(format!("{cause:#}")).into()),
+        Err(cause) => Err(cause),
+    }
+}
+
+/// By name. Hidden files and editors' backups are passed over.
+fn files_in(folder: &Path) -> Result<Vec<Location>, Problems> {
+    let is_config = |name: &String| {
+        let name = name.to_lowercase();
+        let ending = name.trim_end_matches(".gz").rsplit_once('.');
+        !name.starts_with('.') && ending.is_some_and(|(_, ending)| EXTENSIONS.contains(&ending))
+    };
+    let names = fs::list(folder).map_err(|cause| Problems::one(format!("{cause:#}")))?;
+    let paths = names
+        .into_iter()
+        .filter(is_config)
+        .map(|name| folder.join(name));
+    let files: Vec<_> = paths
+        .filter(|path| !path.is_dir())
+        .map(Location::Path)
+        .collect();
+    match files.is_empty() {
+        true => Err(Problems::one(format!(
+            "{} has no .yaml, .yml or .json file",
+            folder.display()
+        ))),
+        false => Ok(files),
+    }
+}
+
+/// One name for a location, however it is spelled and signed.
+fn identity(location: &Location) -> String {
+    match location {
+        // Only the folder is resolved: a link such as `current.yaml` is one location throughout.
+        Location::Path(path) if (path.is_file() || path.is_dir()) && !is_descriptor(path) => {
+            let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
+            let located = Root::live().locate(&path).unwrap_or(path);
+            located.display().to_string()
+        }
+        Location::Path(_) | Location::Env(_) => Location::Stdin.to_string(),
+        Location::Http(url) => {
+            // A query may choose the config, or only sign the request; signatures change.
+            let is_signed = |key: &str| {
+                ["sig", "signature", "token"]
+                    .iter()
+                    .any(|end| key.to_lowercase().ends_with(end))
+            };
+            match url
+                .query()
+                .filter(|_| !url.query_pairs().any(|(key, _)| is_signed(&key)))
+            {
+                Some(query) => format!(
+                    "{location}?{}",
+                    crate::config::values::Sha256::of(query.as_bytes())
+                ),
+                None => location.to_string(),
+            }
+        }
+        other => other.to_string(),
+    }
+}
+
+fn is_descriptor(path: &Path) -> bool {
+    ["/dev/stdin", "/dev/fd", "/proc"]
+        .iter()
+        .any(|top| path.starts_with(top))
+}
+
+/// Reads what the config refers to. Paths are the node's, so they lie inside `root`.
+pub async fn resolve(loaded: &mut Loaded, root: &Root, deadline: Deadline) -> Result<()> {
+    let is_local = |source: &Source| matches!(source.0, Location::Path(_) | Location::Env(_));
+    let (local, remote): (Vec<_>, Vec<_>) =
+        loaded.config.references().into_iter().partition(is_local);
+    // Local ones first, since the proxy and the CAs for the others may be among them.
+    for references in [local, remote] {
+        let sources = super::sources(loaded, deadline)?;
+        let read = references.into_iter().map(|source| async {
+            let location = match &source.0 {
+                Location::Path(path) => Location::Path(root.follow(path)?),
+                other => other.clone(),
+            };
+            let value = sources.read(&location, SIZE_LIMIT).await;
+            let value = match value.context("the config refers to a value that is missing") {
+                Err(cause) if is_local(&source) => Err(Problems::one(format!("{cause:#}")).into()),
+                value => value,
+            };
+            anyhow::Ok((source, value?))
+        });
+        loaded.secrets.0.extend(try_join_all(read).await?);
+    }
+    conceal_secrets(loaded);
+    Ok(())
+}
+
+pub(super) fn conceal_secrets(loaded: &Loaded) {
+    let read = loaded
+        .secrets
+        .0
+        .values()
+        .filter_map(|value| str::from_utf8(value).ok());
+    let is_certificate =
+        |text: &&str| text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY");
+    for secret in read
+        .filter(|text| !is_certificate(text))
+        .chain(loaded.config.inline_secrets())
+    {
+        logging::conceal(secret);
+    }
+    if let Ok(Some(proxies)) = crate::model::proxy::proxies(&loaded.config, &loaded.secrets) {
+        let urls = proxies.http.iter().chain(&proxies.https);
+        urls.filter_map(url::Url::password)
+            .for_each(logging::conceal);
+    }
+}

@@ -1,0 +1,150 @@
+//! One run from end to end: config and facts, through the model, to the engine.
+
+pub mod loading;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use caps::Capability;
+
+use crate::config::saved::{self, Loaded};
+use crate::config::{Document, Findings, Problems, at};
+use crate::engine::report::Report;
+use crate::engine::{Engine, Options};
+use crate::facts::Facts;
+use crate::host::lock::RunLock;
+use crate::host::{self, Root, capabilities};
+use crate::model::{self, Resources};
+use crate::source::http::{Http, Proxies};
+use crate::source::{Deadline, Sources, tls};
+
+const MIRROR_IDLE: Duration = Duration::from_secs(10);
+
+/// The machine, or the tree, that commands work on.
+#[derive(Clone)]
+pub struct Agent {
+    pub root: Root,
+    /// The operator's overrides.
+    pub facts: Option<Document>,
+}
+
+impl Agent {
+    /// What is true of the machine now.
+    pub async fn facts(&self, loaded: &Loaded) -> Result<Facts> {
+        let mut facts = host::facts::gather(&self.root)?;
+        if loaded.config.runs_daemon() {
+            facts.agent = host::facts::agent_binary(&self.root)?;
+        }
+        match &self.facts {
+            Some(overrides) => Ok(facts.overridden_by(overrides)?),
+            None => Ok(facts),
+        }
+    }
+
+    pub async fn plan(
+        &self,
+        loaded: &Loaded,
+        options: Options,
+        deadline: Deadline,
+    ) -> Result<Report> {
+        self.engine(loaded, options, deadline).await?.plan().await
+    }
+
+    pub async fn apply(
+        &self,
+        loaded: &Loaded,
+        options: Options,
+        deadline: Deadline,
+    ) -> Result<Report> {
+        // A bad config is refused before even the lock is created.
+        let mut engine = self.engine(loaded, options.clone(), deadline).await?;
+        engine.check()?;
+        let lock = self.lock(deadline).await?;
+        // The daemon may have saved newer facts while it held the lock.
+        if loaded.config.runs_daemon() {
+            engine = self.engine(loaded, options, deadline).await?;
+        }
+        engine.apply(&lock).await
+    }
+
+    /// The config that the last `apply` saved for the daemon.
+    pub fn saved(&self) -> Result<Loaded> {
+        let bytes = self.root.read(saved::PATH)?;
+        let bytes = bytes
+            .with_context(|| format!("there is no {}; run `nodeboot apply` first", saved::PATH))?;
+        let loaded = Loaded::from_saved(&bytes)?;
+        loading::conceal_secrets(&loaded);
+        Ok(loaded)
+    }
+
+    /// Applies the saved config again, with today's facts.
+    pub async fn converge(&self, deadline: Deadline) -> Result<Report> {
+        let lock = self.lock(deadline).await?;
+        let engine = self
+            .engine(&self.saved()?, Options::default(), deadline)
+            .await?;
+        engine.apply(&lock).await
+    }
+
+    async fn lock(&self, deadline: Deadline) -> Result<RunLock> {
+        if self.root.is_live() {
+            let needed = [
+                Capability::CAP_DAC_OVERRIDE,
+                Capability::CAP_CHOWN,
+                Capability::CAP_FOWNER,
+            ];
+            capabilities::require(&needed, "to change this machine")?;
+        }
+        RunLock::acquire(&self.root, deadline).await
+    }
+
+    async fn engine(
+        &self,
+        loaded: &Loaded,
+        options: Options,
+        deadline: Deadline,
+    ) -> Result<Engine> {
+        let idle = loaded.config.downloads.idle_timeout;
+        Ok(Engine {
+            root: self.root.clone(),
+            resources: render(loaded, &self.facts(loaded).await?)?,
+            scope: loaded.scope.clone(),
+            sources: sources(loaded, deadline)?,
+            mirror_idle: idle.map_or(MIRROR_IDLE, |idle| idle.0),
+            options,
+        })
+    }
+}
+
+pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Problems> {
+    model::render(loaded, facts).map_err(|findings| loaded.origins.locate(findings))
+}
+
+/// Reads locations through the config's proxy, or else the environment's, trusting its extra CAs.
+pub fn sources(loaded: &Loaded, deadline: Deadline) -> Result<Sources, Problems> {
+    let Loaded {
+        config, secrets, ..
+    } = loaded;
+    let mut findings = Findings::default();
+    let mut authorities = Vec::new();
+    for (index, secret) in config.downloads.ca_certificates.iter().enumerate() {
+        match secrets.get(secret).map(tls::certificates).transpose() {
+            Ok(found) => authorities.extend(found.into_iter().flatten()),
+            Err(cause) => {
+                findings.add(at!["downloads", "caCertificates", index], cause.to_string())
+            }
+        }
+    }
+    let proxies = model::proxy::proxies(config, secrets).unwrap_or_else(|(key, cause)| {
+        findings.add(at!["proxy", key], cause);
+        None
+    });
+    if !findings.is_empty() {
+        return Err(loaded.origins.locate(findings));
+    }
+    let http = Http::new(
+        proxies.unwrap_or_else(Proxies::from_environment),
+        authorities,
+    );
+    Ok(Sources::new(http, deadline))
+}

@@ -1,0 +1,51 @@
+use anyhow::Result;
+
+use super::Exit;
+use super::flags::{Extent, Globals};
+use super::output::{self, count};
+use crate::engine::report::{Outcome, Report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    extent: Extent,
+}
+
+pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
+    let (deadline, agent) = (globals.deadline(), globals.agent().await?);
+    let loaded = globals.resolved_config(&agent, deadline).await?;
+    let report = agent.apply(&loaded, args.extent.into(), deadline).await?;
+    let exit = output::errors(&report).unwrap_or(Exit::Done);
+    match globals.json {
+        true => output::json(&report)?,
+        false => output::print(&summary(&report))?,
+    }
+    Ok(exit)
+}
+
+fn summary(report: &Report) -> String {
+    let with = |outcome| {
+        report
+            .changes
+            .iter()
+            .filter(|c| c.outcome == outcome)
+            .count()
+    };
+    let mut parts = vec![match report.changes.len() + report.errors.len() {
+        0 => "Nothing to change".to_owned(),
+        _ => format!("{} made", count(with(Outcome::Done), "change")),
+    }];
+    let others = [
+        (report.errors.len(), "failed"),
+        (with(Outcome::Skipped), "not tried"),
+        (with(Outcome::Queued), "still to come"),
+        (report.deferred.len(), "left for the running machine"),
+    ];
+    parts.extend(
+        others
+            .iter()
+            .filter(|(n, _)| *n > 0)
+            .map(|(n, what)| format!("{n} {what}")),
+    );
+    format!("{} ({} ms).\n", parts.join(", "), report.millis)
+}

@@ -1,0 +1,88 @@
+//! The command line: one short file per command, which parses flags, calls the library and prints.
+
+mod apply;
+mod flags;
+mod lock;
+mod output;
+mod plan;
+mod schema;
+mod validate;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use nix::sys::stat::{Mode, umask};
+
+use crate::logging;
+use flags::Globals;
+
+/// Turns a plain Linux instance into a Kubernetes node, and keeps it one.
+#[derive(Parser)]
+#[command(name = "nodeboot", version)]
+#[command(
+    after_help = "Exit codes: 0 done, 1 failed, 2 bad usage or bad config, 3 changes pending."
+)]
+struct Cli {
+    #[command(flatten)]
+    globals: Globals,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make the machine match the config
+    Apply(apply::Args),
+    /// Show what apply would change, without changing or downloading anything
+    Plan(plan::Args),
+    /// Report every problem in a config
+    Validate,
+    /// Turn the config's versions into URLs and hashes
+    Lock(lock::Args),
+    /// Print the config's JSON Schema, for editors
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Exit {
+    Done = 0,
+    Failed = 1,
+    BadInput = 2,
+    Pending = 3,
+}
+
+pub fn main() -> ExitCode {
+    let Cli { globals, command } = Cli::parse();
+    logging::start(globals.log_level());
+    // Folders that nodeboot creates must not depend on who started it.
+    umask(Mode::from_bits_truncate(0o022));
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(Into::into)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(run(&globals, command));
+            // A read from standard input may be blocked still.
+            runtime.shutdown_background();
+            outcome
+        });
+    let exit = outcome.unwrap_or_else(|error| output::failure(&error, globals.json));
+    ExitCode::from(exit as u8)
+}
+
+async fn run(globals: &Globals, command: Command) -> Result<Exit> {
+    match command {
+        Command::Apply(args) => apply::run(globals, args).await,
+        Command::Plan(args) => plan::run(globals, args).await,
+        Command::Validate => validate::run(globals).await,
+        Command::Lock(args) => lock::run(globals, args).await,
+        Command::Schema => schema::run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "nodeboot", &mut script);
+            output::print(&String::from_utf8_lossy(&script))?;
+            Ok(Exit::Done)
+        }
+    }
+}

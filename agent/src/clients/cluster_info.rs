@@ -1,0 +1,45 @@
+//! The CA that a cluster publishes for nodes that do not trust it yet, as kubeadm's clusters do.
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
+
+use crate::config::values::HttpUrl;
+use crate::config::{self, Document};
+use crate::pki::kubeconfig;
+use crate::source::retry::{Fault, retry};
+use crate::source::{Body, Deadline, http, tls};
+
+const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+const SIZE_LIMIT: usize = 1 << 20;
+
+/// The published CA bundle. Nothing vouches for it until the caller has checked a pin.
+pub async fn untrusted_authority(server: &HttpUrl, deadline: Deadline) -> Result<String> {
+    let client = http::direct(tls::unauthenticated()).build()?;
+    let server = server.trimmed();
+    let what = format!("asking {server} for the cluster's CA");
+    let attempt = || async {
+        let response = http::send(client.get(format!("{server}{PATH}")), http::IDLE).await?;
+        // A control plane that is still starting has neither the object nor the rule that opens it.
+        let response = http::success(response).map_err(|fault| match fault {
+            Fault::Permanent(cause) => Fault::transient(cause.context(
+                "kube-public/cluster-info is not public; if it never is, set `cluster.ca.certificate`",
+            )),
+            transient => transient,
+        })?;
+        let body = Body::response(response, http::IDLE)?
+            .collect(SIZE_LIMIT)
+            .await?;
+        authority_in(&body).ok_or_else(|| Fault::permanent(anyhow!("its cluster-info holds no CA")))
+    };
+    retry(&what, deadline, attempt).await.context(what)
+}
+
+fn authority_in(config_map: &[u8]) -> Option<String> {
+    let config_map: Value = serde_json::from_slice(config_map).ok()?;
+    let document = Document {
+        name: "cluster-info".into(),
+        bytes: config_map["data"]["kubeconfig"].as_str()?.into(),
+    };
+    let (parsed, _) = config::read::<Value>(vec![document], |_, _| ()).ok()?;
+    kubeconfig::authority_of(&parsed)
+}

@@ -1,0 +1,3 @@
+//! Thin clients of the services around the node.
+
+pub mod cluster_info;

@@ -1,0 +1,288 @@
+//! Running the steps, as many at once as their order allows.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use tokio::task::{JoinSet, block_in_place};
+
+use super::kinds::{
+    Verdict, asset, certificate, entry, hosts, image, kernel, package, removal, unit,
+};
+use super::plan::Plan;
+use super::report::{Failure, Outcome};
+use super::run::Run;
+use super::steps::{Step, Steps};
+use crate::assets::Staged;
+use crate::model::resource::{Kind, ResourceId, Spec, Unit};
+
+/// How the work on one resource went. One that was never reached has none.
+pub struct Progress {
+    pub started: Instant,
+    pub ended: Instant,
+    pub outcome: Outcome,
+}
+
+#[derive(Default)]
+pub struct Executed {
+    pub progress: HashMap<ResourceId, Progress>,
+    pub failures: Vec<Failure>,
+}
+
+/// What a `Fetch` step hands to its `Apply` step.
+enum Fetched {
+    Staged(Staged),
+    Cached(PathBuf),
+}
+
+struct Worker {
+    run: Arc<Run>,
+    plan: Arc<Plan>,
+    fetched: Mutex<HashMap<usize, Fetched>>,
+}
+
+pub async fn execute(
+    run: &Arc<Run>,
+    plan: &Arc<Plan>,
+    Steps { list, mut graph }: Steps,
+) -> Executed {
+    let worker = Arc::new(Worker {
+        run: run.clone(),
+        plan: plan.clone(),
+        fetched: Mutex::default(),
+    });
+    let mut executed = Executed::default();
+    let mut running = JoinSet::new();
+    let mut ready = graph.roots();
+    loop {
+        // Files share one flush, and packages one transaction.
+        let (mut files, mut packages, mut batches) = (Vec::new(), Vec::new(), Vec::new());
+        while let Some(number) = ready.pop() {
+            let step = list[number];
+            match step {
+                Step::Apply(index) if matches!(plan.verdicts[index], Verdict::Broken(_)) => {}
+                _ if worker.is_idle(step) => graph.complete(number, &mut ready),
+                Step::Apply(index) if run.resources[index].id.kind == Kind::File => {
+                    files.push((number, step))
+                }
+                Step::Apply(index) if run.resources[index].id.kind == Kind::Package => {
+                    packages.push((number, step))
+                }
+                _ => batches.push(vec![(number, step)]),
+            }
+        }
+        for mut batch in batches
+            .into_iter()
+            .chain([files, packages])
+            .filter(|b| !b.is_empty())
+        {
+            batch.sort_by_key(|(number, _)| *number);
+            let worker = worker.clone();
+            running.spawn(async move {
+                let started = Instant::now();
+                let steps: Vec<_> = batch.iter().map(|(_, step)| *step).collect();
+                let outcomes = worker.perform_all(&steps).await;
+                (started, batch, outcomes)
+            });
+        }
+        let (started, batch, outcomes) = match running.join_next().await {
+            None => return executed,
+            Some(Ok(ended)) => ended,
+            Some(Err(bug)) => std::panic::resume_unwind(bug.into_panic()),
+        };
+        for ((number, step), outcome) in batch.into_iter().zip(outcomes) {
+            if outcome.is_ok() {
+                graph.complete(number, &mut ready);
+            }
+            worker.note(step, started, outcome, &mut executed);
+        }
+    }
+}
+
+impl Worker {
+    fn fetched(&self) -> MutexGuard<'_, HashMap<usize, Fetched>> {
+        self.fetched.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_cached(&self, index: usize) -> Option<PathBuf> {
+        match self.fetched().remove(&index)? {
+            Fetched::Cached(path) => Some(path),
+            Fetched::Staged(_) => None,
+        }
+    }
+
+    fn is_idle(&self, step: Step) -> bool {
+        let changes = |index: usize| self.plan.verdicts[index].is_change();
+        match step {
+            Step::Apply(index) => !changes(index),
+            Step::Gate(index) => {
+                let has_check = matches!(
+                    self.run.resources[index].spec,
+                    Spec::Unit(Unit { check: Some(_), .. })
+                );
+                !(has_check && changes(index))
+            }
+            Step::PackagesFetched => true,
+            Step::Fetch(_) | Step::Remove(_) => false,
+        }
+    }
+
+    fn note(
+        &self,
+        step: Step,
+        started: Instant,
+        outcome: Result<Outcome>,
+        executed: &mut Executed,
+    ) {
+        let (id, change) = match step {
+            Step::Apply(index) | Step::Fetch(index) | Step::Gate(index) => {
+                match &self.plan.verdicts[index] {
+                    Verdict::Change(change) => (&change.resource, Some(change)),
+                    _ => return,
+                }
+            }
+            Step::Remove(position) => {
+                let removal = &self.plan.removals[position];
+                (&removal.id, removal.change.as_ref())
+            }
+            Step::PackagesFetched => return,
+        };
+        let outcome = match outcome {
+            Ok(_) if matches!(step, Step::Fetch(_) | Step::Gate(_)) => Outcome::Skipped,
+            Ok(outcome) => outcome,
+            Err(cause) => {
+                executed.failures.push(Failure::new(Some(id), &cause));
+                Outcome::Failed
+            }
+        };
+        if let (Outcome::Done, Some(change)) = (outcome, change) {
+            super::log_done(change);
+        }
+        let ended = Instant::now();
+        let earlier = executed.progress.get(id).filter(|_| id.kind != Kind::Unit);
+        let started = earlier.map_or(started, |earlier| earlier.started);
+        (executed.progress).insert(
+            id.clone(),
+            Progress {
+                started,
+                ended,
+                outcome,
+            },
+        );
+    }
+
+    /// One outcome for each step.
+    async fn perform_all(&self, steps: &[Step]) -> Vec<Result<Outcome>> {
+        let cause = match self.perform(steps).await {
+            Ok(outcome) => return steps.iter().map(|_| Ok(outcome)).collect(),
+            Err(cause) => cause,
+        };
+        // Files are tried again one by one, so that only the culprit fails.
+        let mut outcomes = Vec::new();
+        for step in steps {
+            outcomes.push(match step {
+                Step::Apply(index)
+                    if steps.len() > 1 && self.run.resources[*index].id.kind == Kind::File =>
+                {
+                    self.perform(&[*step]).await
+                }
+                _ => Err(anyhow::anyhow!("{cause:#}")),
+            });
+        }
+        outcomes
+    }
+
+    /// Performs one step, or a batch of `Apply` steps of one kind.
+    async fn perform(&self, steps: &[Step]) -> Result<Outcome> {
+        let run = &*self.run;
+        let done = |outcome: Result<()>| outcome.map(|()| Outcome::Done);
+        let index = match steps[0] {
+            Step::Apply(index) => index,
+            Step::Fetch(index) => return done(self.fetch(index).await),
+            Step::Gate(index) => return done(self.check(index).await),
+            Step::Remove(position) => {
+                return done(removal::apply(run, &[&self.plan.removals[position].id]).await);
+            }
+            Step::PackagesFetched => return Ok(Outcome::Done),
+        };
+        let batch = steps.iter().filter_map(|step| match step {
+            Step::Apply(index) => Some((*index, &run.resources[*index])),
+            _ => None,
+        });
+        let resource = &run.resources[index];
+        match &resource.spec {
+            Spec::Entry(_) => {
+                let entries = batch.filter_map(|(_, resource)| match &resource.spec {
+                    Spec::Entry(entry) => Some((resource, entry)),
+                    _ => None,
+                });
+                done(block_in_place(|| {
+                    entry::apply(run, &entries.collect::<Vec<_>>())
+                }))
+            }
+            Spec::Package(_) => {
+                let packages = batch.filter_map(|(index, resource)| match &resource.spec {
+                    Spec::Package(package) => Some((resource, package, self.take_cached(index))),
+                    _ => None,
+                });
+                let packages: Vec<_> = packages.collect();
+                done(package::apply(run, &packages).await)
+            }
+            Spec::Asset(spec) => {
+                let Some(Fetched::Staged(staged)) = self.fetched().remove(&index) else {
+                    anyhow::bail!("it was not downloaded");
+                };
+                done(block_in_place(move || {
+                    asset::apply(run, resource, spec, &staged)
+                }))
+            }
+            Spec::Image(spec) => image::apply(run, resource, spec, self.take_cached(index)).await,
+            Spec::Unit(spec) => unit::apply(run, resource, spec).await,
+            Spec::Module(spec) => done(kernel::load_module(run, resource, spec).await),
+            Spec::Sysctl(spec) => done(kernel::set_sysctl(run, resource, spec)),
+            Spec::SwapOff => done(block_in_place(kernel::swap_off)),
+            Spec::PinnedCa(spec) => done(certificate::fetch_ca(run, resource, spec).await),
+            Spec::Certificate(spec) => {
+                done(block_in_place(|| certificate::issue(run, resource, spec)))
+            }
+            Spec::HostsBlock(entries) => {
+                done(block_in_place(|| hosts::apply(run, resource, entries)))
+            }
+            Spec::Milestone(_) => Ok(Outcome::Done),
+        }
+    }
+
+    async fn fetch(&self, index: usize) -> Result<()> {
+        let (run, resource) = (&*self.run, &self.run.resources[index]);
+        let fetched = match &resource.spec {
+            Spec::Asset(spec) => Some(Fetched::Staged(asset::fetch(run, spec).await?)),
+            Spec::Package(spec) => package::fetch(run, spec).await?.map(Fetched::Cached),
+            Spec::Image(spec) => image::fetch(run, resource, spec)
+                .await?
+                .map(Fetched::Cached),
+            _ => None,
+        };
+        self.fetched()
+            .extend(fetched.map(|fetched| (index, fetched)));
+        Ok(())
+    }
+
+    async fn check(&self, index: usize) -> Result<()> {
+        let Spec::Unit(spec) = &self.run.resources[index].spec else {
+            return Ok(());
+        };
+        let check = spec.check.as_ref().context("it has no check")?;
+        let staged = self.fetched().values().find_map(|fetched| match fetched {
+            Fetched::Staged(staged) => staged
+                .items
+                .iter()
+                .find(|item| item.path == check.program)?
+                .content
+                .clone(),
+            Fetched::Cached(_) => None,
+        });
+        unit::check(&self.run, spec, check, staged).await
+    }
+}

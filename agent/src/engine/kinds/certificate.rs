@@ -1,0 +1,89 @@
+//! The cluster's pinned CA, and certificates issued on the node. Neither is ever pruned.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use tokio::task::block_in_place;
+
+use super::Verdict;
+use crate::clients::cluster_info;
+use crate::config::values::{AbsolutePath, Mode};
+use crate::engine::report::Action;
+use crate::engine::run::Run;
+use crate::engine::tree::{self, Placing, What};
+use crate::model::resource::{Certificate, PinnedCa, Resource};
+use crate::pki::pin;
+
+fn write(run: &Run, resource: &Resource, files: &[(&AbsolutePath, &str, Mode)]) -> Result<()> {
+    let placings = files.iter().map(|(path, text, mode)| Placing {
+        holder: None,
+        path,
+        what: What::Bytes(text.as_bytes(), (*mode).into()),
+    });
+    tree::place(run, &placings.collect::<Vec<_>>(), run.debts(&resource.id))
+}
+
+/// The certificates of `bundle` that have a pinned key, and no others.
+fn pinned(ca: &PinnedCa, bundle: &str) -> Result<String> {
+    let selected = ca
+        .pins
+        .iter()
+        .map(|key| pin::select(bundle, &key.to_string()));
+    let (found, missed): (Vec<_>, Vec<_>) = selected.partition(Result::is_ok);
+    if found.is_empty() { missed } else { found }
+        .into_iter()
+        .collect()
+}
+
+pub fn observe_ca(run: &Run, resource: &Resource, ca: &PinnedCa) -> Result<Verdict> {
+    let current = run.root.text(&ca.path)?;
+    Ok(match pinned(ca, &current) {
+        Ok(trusted) if trusted == current => Verdict::Unchanged,
+        _ if !run.root.is_live() => Verdict::Deferred,
+        _ if current.is_empty() => {
+            Verdict::change(resource, Action::Create, "fetch it, and check its pin")
+        }
+        _ => Verdict::change(resource, Action::Update, "it does not match its pin"),
+    })
+}
+
+pub async fn fetch_ca(run: &Run, resource: &Resource, ca: &PinnedCa) -> Result<()> {
+    let trusted = match pinned(ca, &run.root.text(&ca.path)?) {
+        Ok(trusted) => trusted,
+        Err(_) => pinned(
+            ca,
+            &cluster_info::untrusted_authority(&ca.server, run.deadline).await?,
+        )?,
+    };
+    block_in_place(|| write(run, resource, &[(&ca.path, &trusted, Mode::PUBLIC)]))
+}
+
+pub fn observe(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<Verdict> {
+    let (certificate, key) = (
+        run.root.text(&wanted.path)?,
+        run.root.text(&wanted.key_path)?,
+    );
+    if certificate.is_empty() && key.is_empty() {
+        return Ok(Verdict::change(
+            resource,
+            Action::Create,
+            &wanted.leaf.common_name,
+        ));
+    }
+    Ok(
+        match (wanted.leaf).check(&wanted.authority, &certificate, &key, SystemTime::now()) {
+            Ok(()) => Verdict::Unchanged,
+            Err(defect) => Verdict::change(resource, Action::Update, defect.to_string()),
+        },
+    )
+}
+
+/// A crash between the two renames leaves a pair that does not match, which the next run sees.
+pub fn issue(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<()> {
+    let issued = wanted.authority.issue(&wanted.leaf, SystemTime::now())?;
+    let files = [
+        (&wanted.key_path, issued.key.as_str(), Mode::PRIVATE),
+        (&wanted.path, issued.certificate.as_str(), Mode::PUBLIC),
+    ];
+    write(run, resource, &files)
+}

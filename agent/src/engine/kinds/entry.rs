@@ -1,0 +1,172 @@
+//! Files, folders and symlinks.
+
+use std::fs::Metadata;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::Verdict;
+use crate::config::files::Account;
+use crate::config::values::Mode;
+use crate::engine::report::{Action, Change};
+use crate::engine::run::Run;
+use crate::engine::state::Detail;
+use crate::engine::tree::{self, Placing, What};
+use crate::host::fs::{self, At, Attributes};
+use crate::host::{Root, accounts};
+use crate::model::resource::{Content, Entry, Resource};
+
+const DIFF_LIMIT: u64 = 1 << 20;
+
+pub fn detail(entry: &Entry) -> Detail {
+    match entry.content {
+        Content::Sensitive(_) => Detail::Sensitive,
+        _ => Detail::Plain,
+    }
+}
+
+pub fn observe(run: &Run, resource: &Resource, entry: &Entry) -> Result<Verdict> {
+    let is_folder = matches!(entry.content, Content::Folder);
+    let real = tree::real_path(run, &entry.path, is_folder)?;
+    let existing = fs::inspect(&real)?;
+    let mut change = match &existing {
+        None => Change::new(&resource.id, Action::Create, describe(entry)),
+        Some(found) if found.is_dir() && !is_folder && !is_ours(run, entry) => {
+            bail!(
+                "{} is a folder; move it away, or choose another path",
+                entry.path
+            )
+        }
+        Some(found) => match differences(run, entry, &real, found)? {
+            differences if differences.is_empty() => return Ok(Verdict::Unchanged),
+            differences => Change::new(&resource.id, Action::Update, differences.join(", ")),
+        },
+    };
+    if run.options.diffs
+        && let Content::Public(wanted) = &entry.content
+    {
+        change.diff = diff(run, resource, &real, existing.as_ref(), wanted)?;
+    }
+    Ok(Verdict::Change(change))
+}
+
+fn is_ours(run: &Run, entry: &Entry) -> bool {
+    let state = run.ledger.state();
+    state.folders.contains(&entry.path) || state.paths.contains_key(&entry.path)
+}
+
+fn describe(entry: &Entry) -> String {
+    match &entry.content {
+        Content::Public(_) => format!("mode {}", entry.mode),
+        Content::Sensitive(_) => format!("mode {}, sensitive", entry.mode),
+        Content::Folder => format!("folder, mode {}", entry.mode),
+        Content::Symlink(target) => format!("link to {target}"),
+    }
+}
+
+fn differences(run: &Run, entry: &Entry, real: &Path, found: &Metadata) -> Result<Vec<String>> {
+    let mut differences = Vec::new();
+    match &entry.content {
+        Content::Symlink(target) => {
+            let is_right =
+                found.is_symlink() && real.read_link().at("read", real)? == Path::new(target);
+            return Ok(Vec::from_iter((!is_right).then(|| describe(entry))));
+        }
+        Content::Folder if found.is_dir() => {}
+        Content::Public(wanted) | Content::Sensitive(wanted) if found.is_file() => {
+            if found.len() != wanted.len() as u64 || fs::read(real)?.as_ref() != Some(wanted) {
+                differences.push("content".into());
+            }
+        }
+        _ => {
+            return Ok(vec![format!(
+                "was of another type; now {}",
+                describe(entry)
+            )]);
+        }
+    }
+    let mode = Attributes::of(found).mode;
+    if mode != entry.mode {
+        differences.push(format!("mode {mode} to {}", entry.mode));
+    }
+    // An unknown owner may yet come with a package.
+    if !attributes(run, entry).is_ok_and(|wanted| Attributes { mode, ..wanted }.hold_for(found)) {
+        differences.push("owner".into());
+    }
+    Ok(differences)
+}
+
+fn attributes(run: &Run, entry: &Entry) -> Result<Attributes> {
+    let may_chown = nix::unistd::geteuid().is_root();
+    let number = |account: &Option<Account>, look_up: fn(&Root, &str) -> Result<u32>| match account
+    {
+        Some(_) if !may_chown => {
+            run.warn("owners are not set, since nodeboot does not run as root".into());
+            Ok(None)
+        }
+        Some(name) => look_up(&run.root, name).map(Some),
+        None => Ok(run.root.is_live().then_some(0)),
+    };
+    Ok(Attributes {
+        mode: entry.mode,
+        uid: number(&entry.owner, accounts::user)?,
+        gid: number(&entry.group, accounts::group)?,
+    })
+}
+
+/// `None` where the old or the new content is no text, is huge, or may be secret.
+fn diff(
+    run: &Run,
+    resource: &Resource,
+    real: &Path,
+    existing: Option<&Metadata>,
+    wanted: &[u8],
+) -> Result<Option<String>> {
+    let old = match existing.filter(|found| found.is_file()) {
+        None => Vec::new(),
+        Some(found) => {
+            let may_show = match run.ledger.state().detail(&resource.id) {
+                Some(detail) => *detail != Detail::Sensitive,
+                None => Mode::is_world_readable(Attributes::of(found).mode),
+            };
+            if !may_show || found.len() > DIFF_LIMIT {
+                return Ok(None);
+            }
+            fs::read(real)?.unwrap_or_default()
+        }
+    };
+    Ok(text_diff(&old, wanted))
+}
+
+pub fn text_diff(old: &[u8], new: &[u8]) -> Option<String> {
+    let (old, new) = (str::from_utf8(old).ok()?, str::from_utf8(new).ok()?);
+    if old == new || new.len() as u64 > DIFF_LIMIT {
+        return None;
+    }
+    let mut config = similar::TextDiff::configure();
+    let diff = config.timeout(Duration::from_secs(1)).diff_lines(old, new);
+    Some(crate::logging::redact(&diff.unified_diff().to_string()))
+}
+
+/// Writes many entries with one flush.
+pub fn apply(run: &Run, entries: &[(&Resource, &Entry)]) -> Result<()> {
+    let mut events = Vec::new();
+    let mut placings = Vec::new();
+    for (resource, entry) in entries {
+        events.extend(run.record(resource, detail(entry)));
+        events.extend(run.debts(&resource.id));
+        placings.push(Placing {
+            holder: Some(&resource.id),
+            path: &entry.path,
+            what: match &entry.content {
+                Content::Public(bytes) | Content::Sensitive(bytes) => {
+                    What::Bytes(bytes, attributes(run, entry)?)
+                }
+                Content::Folder => What::Folder(attributes(run, entry)?),
+                Content::Symlink(target) => What::Symlink(target),
+            },
+        });
+    }
+    tree::place(run, &placings, events)
+}

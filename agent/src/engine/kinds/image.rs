@@ -1,0 +1,139 @@
+//! Container images, loaded from verified archives.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Verdict;
+use crate::assets::{self, Request};
+use crate::config::assets::Download;
+use crate::engine::report::{Action, Outcome};
+use crate::engine::run::Run;
+use crate::engine::state::Detail;
+use crate::host::images::Ctr;
+use crate::model::resource::{Image, ImageStore, Resource};
+
+/// Says which archive an image came from, so that a changed archive under one name is noticed.
+const SOURCE_LABEL: &str = "nodeboot/archive";
+/// containerd tells kubelet never to collect an image with this label.
+const PIN_LABEL: &str = "io.cri-containerd.pinned";
+
+pub type Listing = HashMap<String, Vec<String>>;
+
+pub fn detail(image: &Image) -> Detail {
+    Detail::Image {
+        digest: image.archive.digest,
+        store: image.store.clone(),
+    }
+}
+
+fn labels(image: &Image) -> Vec<String> {
+    let source = format!("{SOURCE_LABEL}={}", image.archive.digest);
+    let pin = image.pinned.then(|| format!("{PIN_LABEL}=pinned"));
+    [source].into_iter().chain(pin).collect()
+}
+
+fn is_loaded(image: &Image, listing: &Listing) -> bool {
+    (listing.get(&*image.name)).is_some_and(|found| labels(image).iter().all(|l| found.contains(l)))
+}
+
+/// Under `--root` a download can only be put in the cache, for the machine's first run.
+pub fn prefetch(run: &Run, resource: &Resource, download: Option<&Download>) -> Result<Verdict> {
+    Ok(match download {
+        Some(Download { digest, .. }) if !run.fetcher.cache().has(digest)? => {
+            Verdict::change(resource, Action::Download, digest.to_string())
+        }
+        _ => Verdict::Deferred,
+    })
+}
+
+/// `listing` is `None` while containerd is not running.
+pub fn observe(
+    run: &Run,
+    resource: &Resource,
+    image: &Image,
+    listing: Option<&Listing>,
+) -> Result<Verdict> {
+    if !run.root.is_live() {
+        return prefetch(run, resource, Some(&image.archive));
+    }
+    let digest = image.archive.digest.to_string();
+    Ok(match listing {
+        Some(listing) if is_loaded(image, listing) => Verdict::Unchanged,
+        Some(listing) if listing.contains_key(&*image.name) => {
+            Verdict::change(resource, Action::Update, digest)
+        }
+        _ => Verdict::change(resource, Action::Create, digest),
+    })
+}
+
+/// Downloads the archive while containerd is still on its way. An image that was loaded before
+/// may prove to be there still, so it waits.
+pub async fn fetch(
+    run: &Run,
+    resource: &Resource,
+    image: &Image,
+) -> Result<Option<std::path::PathBuf>> {
+    let was_loaded = run.ledger.state().detail(&resource.id) == Some(&detail(image));
+    match was_loaded && run.root.is_live() {
+        true => Ok(None),
+        false => cached(run, image).await.map(Some),
+    }
+}
+
+async fn cached(run: &Run, image: &Image) -> Result<std::path::PathBuf> {
+    let (name, download) = (&*image.name, &image.archive);
+    run.fetcher.cached(Request { name, download }).await
+}
+
+pub async fn apply(
+    run: &Run,
+    resource: &Resource,
+    image: &Image,
+    fetched: Option<std::path::PathBuf>,
+) -> Result<Outcome> {
+    if !run.root.is_live() {
+        return Ok(Outcome::Done);
+    }
+    let ctr = Ctr(&image.store);
+    let Some(listing) = ctr.list(run.deadline).await? else {
+        run.warn(format!(
+            "{}: containerd is not running; run `nodeboot apply` again once it is",
+            resource.id
+        ));
+        return Ok(Outcome::Queued);
+    };
+    if !is_loaded(image, &listing) {
+        let path = match fetched {
+            Some(path) => path,
+            None => cached(run, image).await?,
+        };
+        let feed = move |pipe: &mut _| {
+            std::io::copy(&mut assets::decompress(std::fs::File::open(path)?)?, pipe)
+        };
+        ctr.import(feed, run.deadline).await?;
+        if let Err(cause) = ctr.label(&image.name, &labels(image), run.deadline).await {
+            let now = ctr
+                .list(run.deadline)
+                .await?
+                .context("containerd stopped")?;
+            ensure!(
+                now.contains_key(&*image.name),
+                "its archive has no image of that name; set `name` to the archive's"
+            );
+            return Err(cause);
+        }
+    }
+    (run.ledger).commit(Vec::from_iter(run.record(resource, detail(image))))?;
+    Ok(Outcome::Done)
+}
+
+/// Leaves a dropped image to kubelet's garbage collection, since pods may still use it.
+pub async fn unpin(run: &Run, name: &str, store: &ImageStore) -> Result<()> {
+    let ctr = Ctr(store);
+    if (ctr.list(run.deadline).await?).is_some_and(|listing| listing.contains_key(name)) {
+        let cleared = [format!("{PIN_LABEL}="), format!("{SOURCE_LABEL}=")];
+        ctr.label(name, &cleared, run.deadline).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! Packages, by name or as verified files.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use super::Verdict;
+use crate::assets::Request;
+use crate::engine::report::Action;
+use crate::engine::run::Run;
+use crate::engine::state::Detail;
+use crate::host::apt::{self, Apt};
+use crate::host::dpkg::Database;
+use crate::host::fs::{self, At};
+use crate::model::resource::{Kind, Package, Resource};
+
+fn is_installed(run: &Run, resource: &Resource, package: &Package, database: &Database) -> bool {
+    let name = package.name.name();
+    match (&package.file, run.ledger.state().detail(&resource.id)) {
+        (None, _) => database.has(name, package.name.version()),
+        (Some(file), Some(Detail::Package { digest, version })) => {
+            *digest == file.digest && database.has(name, Some(version))
+        }
+        (Some(_), _) => false,
+    }
+}
+
+pub fn observe(
+    run: &Run,
+    resource: &Resource,
+    package: &Package,
+    database: &Database,
+) -> Result<Verdict> {
+    if is_installed(run, resource, package, database) {
+        let first = run
+            .resources
+            .iter()
+            .find(|other| other.id.kind == Kind::Package);
+        let repairs = database.interrupted
+            && run.root.is_live()
+            && first.is_some_and(|first| first.id == resource.id)
+            && !apt::is_busy();
+        return Ok(match repairs {
+            true => Verdict::change(resource, Action::Update, "finish an interrupted dpkg run"),
+            false => Verdict::Unchanged,
+        });
+    }
+    if !run.root.is_live() {
+        return super::image::prefetch(run, resource, package.file.as_ref());
+    }
+    let action = match database.version(package.name.name()) {
+        Some(_) => Action::Update,
+        None => Action::Create,
+    };
+    let detail = package.file.as_ref().map(|file| file.digest.to_string());
+    let detail = detail.or(package.name.version().map(String::from));
+    Ok(Verdict::change(
+        resource,
+        action,
+        detail.unwrap_or_default(),
+    ))
+}
+
+/// The verified package file, if it has one.
+pub async fn fetch(run: &Run, package: &Package) -> Result<Option<PathBuf>> {
+    let Some(download) = &package.file else {
+        return Ok(None);
+    };
+    let name = package.name.name();
+    run.fetcher
+        .cached(Request { name, download })
+        .await
+        .map(Some)
+}
+
+/// Installs packages in one transaction, since they may depend on each other.
+pub async fn apply(run: &Run, packages: &[(&Resource, &Package, Option<PathBuf>)]) -> Result<()> {
+    if !run.root.is_live() {
+        return Ok(());
+    }
+    let _turn = run.package_turn.lock().await;
+    let apt = Apt {
+        proxies: run.sources.http.proxies(),
+        deadline: run.deadline,
+    };
+    let database = Database::read(&run.root)?;
+    let missing: Vec<_> = (packages.iter())
+        .filter(|(resource, package, _)| !is_installed(run, resource, package, &database))
+        .collect();
+    if missing.is_empty() {
+        // Somebody else's broken package is no reason to hold up the node.
+        if let Err(cause) = apt.finish_interrupted().await {
+            run.warn(format!("dpkg is still half configured: {cause:#}"));
+        }
+        return Ok(());
+    }
+
+    let folder = fs::temporary_folder(&run.fetcher.cache().folder()?)?;
+    let mut targets = Vec::<OsString>::new();
+    let mut records = Vec::new();
+    for (resource, package, cached) in &missing {
+        let (Some(cached), Some(file)) = (cached, &package.file) else {
+            targets.push(package.name.to_string().into());
+            continue;
+        };
+        let (name, version) = apt.identify(cached).await?;
+        ensure!(
+            name == *package.name,
+            "the file for {} holds the package {name}",
+            package.name
+        );
+        // apt tells a file from a name by its ending.
+        let copy = folder.path().join(format!("{name}.deb"));
+        tokio::fs::copy(cached, &copy).await.at("write", &copy)?;
+        targets.push(copy.into());
+        let digest = file.digest;
+        records.extend(run.record(resource, Detail::Package { digest, version }));
+    }
+    apt.install(&targets).await?;
+    run.ledger.commit(records)?;
+
+    let database = Database::read(&run.root)?;
+    for (resource, package, _) in missing {
+        ensure!(
+            is_installed(run, resource, package, &database),
+            "apt succeeded, but {} is not installed; is it held, or the name of no real package?",
+            package.name
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! Taking away what the config no longer has.
+
+use anyhow::{Context, Result};
+use tokio::task::block_in_place;
+
+use super::{hosts, image};
+use crate::engine::report::{Action, Change};
+use crate::engine::run::Run;
+use crate::engine::state::{Detail, Event, Original};
+use crate::engine::tree;
+use crate::host::systemd::{Activity, Job};
+use crate::model::resource::{Kind, ResourceId};
+
+/// `None` if dropping it only makes nodeboot forget it, as with a file that was never written.
+pub fn describe(run: &Run, id: &ResourceId) -> Option<Change> {
+    let state = run.ledger.state();
+    let freed = run
+        .held_by(id)
+        .iter()
+        .filter_map(|path| state.paths.get(path));
+    let freed: Vec<_> = freed.filter(|holding| holding.holders.len() == 1).collect();
+    let (action, detail) = match state.detail(id)? {
+        Detail::Unit { supplied: true, .. } if run.root.is_live() => (Action::Remove, "stop it"),
+        Detail::Image { .. } => (Action::Remove, "leave it to garbage collection"),
+        _ if id.kind == Kind::Hosts => (Action::Remove, ""),
+        _ if freed.is_empty() => return None,
+        _ if freed
+            .iter()
+            .all(|holding| holding.original != Original::Nothing) =>
+        {
+            (Action::Restore, "as it was before nodeboot")
+        }
+        _ => (Action::Remove, "no longer in the config"),
+    };
+    Some(Change::new(id, action, detail))
+}
+
+/// Stops the units among `ids`, frees all their paths, and forgets them. It can be repeated.
+pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
+    let mut restarts = Vec::new();
+    for id in ids {
+        let detail = run.ledger.state().detail(id).cloned();
+        match detail {
+            _ if id.kind == Kind::Hosts => block_in_place(|| hosts::write(run, &[]))?,
+            _ if !run.root.is_live() => {}
+            Some(Detail::Image { store, .. }) => image::unpin(run, &id.name, &store).await?,
+            Some(Detail::Unit { supplied: true, .. }) => run_if_up(run, Job::Stop, id).await?,
+            // The system's own unit goes on running, without our drop-ins.
+            Some(Detail::Unit { inputs, .. })
+                if inputs.iter().any(|input| ids.contains(&input)) =>
+            {
+                restarts.push(id);
+            }
+            _ => {}
+        }
+    }
+    let held = (ids.iter()).flat_map(|id| run.held_by(id).iter().map(move |path| (*id, path)));
+    let debts = ids.iter().flat_map(|id| run.debts(id)).collect();
+    block_in_place(|| tree::release(run, held.collect(), debts))?;
+    for id in restarts {
+        run_if_up(run, Job::Restart, id).await?;
+    }
+    let forget = |id: &&ResourceId| {
+        let unit = id.name.parse().ok().filter(|_| id.kind == Kind::Unit);
+        [
+            Event::Resource((*id).clone(), None),
+            Event::Settled((*id).clone(), None),
+        ]
+        .into_iter()
+        .chain(unit.map(|unit| Event::Restart(unit, None)))
+    };
+    block_in_place(|| run.ledger.commit(ids.iter().flat_map(forget).collect()))
+}
+
+async fn run_if_up(run: &Run, job: Job, unit: &ResourceId) -> Result<()> {
+    // A template never runs.
+    if unit.name.contains("@.") {
+        return Ok(());
+    }
+    let systemd = run.reloaded_systemd().await?;
+    let activity = systemd.status(&unit.name).await?.activity;
+    // Stopping a failed unit clears it from the list of failures.
+    if activity == Activity::Active || activity != Activity::Inactive && job == Job::Stop {
+        systemd
+            .run(job, &unit.name)
+            .await
+            .with_context(|| unit.to_string())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,291 @@
+//! Whether a unit is enabled and running, and restarting it exactly once when an input changes.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use tokio::task::block_in_place;
+
+use super::Verdict;
+use crate::config::values::AbsolutePath;
+use crate::engine::report::{Action, Outcome};
+use crate::engine::run::Run;
+use crate::engine::state::{Debt, Detail, Event};
+use crate::engine::tree::{self, Placing, What};
+use crate::host::command::{self, command};
+use crate::host::enablement::UnitFiles;
+use crate::host::fs;
+use crate::host::systemd::{Activity, Job, JobEnd, UnitStatus};
+use crate::model::resource::{Command, Entry, Resource, Spec, Unit};
+use crate::model::unit_file;
+
+const NOT_FOUND: &str =
+    "there is no such unit; give its `content`, or install the package that has it";
+
+fn planned_text(run: &Run, path: &AbsolutePath) -> Option<String> {
+    let Spec::Entry(Entry { content, .. }) = &run.resources.at(path)?.spec else {
+        return None;
+    };
+    Some(String::from_utf8_lossy(content.bytes()?).into_owned())
+}
+
+pub fn detail(run: &Run, unit: &Unit) -> Detail {
+    let mut names = [Some(unit.name.clone()), unit.name.template()]
+        .into_iter()
+        .flatten();
+    Detail::Unit {
+        inputs: unit.inputs.iter().cloned().collect(),
+        supplied: names.any(|name| planned_text(run, &unit_file::path(&name)).is_some()),
+    }
+}
+
+/// What it takes to make the unit's links right.
+#[derive(Default)]
+struct Links {
+    create: BTreeMap<AbsolutePath, AbsolutePath>,
+    /// Another's links, which come back if the unit is dropped from the config.
+    hide: Vec<AbsolutePath>,
+    /// Ours, from an earlier `[Install]` section or an earlier `enabled`.
+    release: Vec<AbsolutePath>,
+}
+
+/// `None` if it is to be enabled but has no unit file.
+fn links(run: &Run, resource: &Resource, unit: &Unit) -> Result<Option<Links>> {
+    let files = UnitFiles {
+        root: &run.root,
+        planned: &|path| planned_text(run, path),
+    };
+    let exists = |path: &AbsolutePath| anyhow::Ok(fs::inspect(&run.root.locate(path)?)?.is_some());
+    let held = run.held_by(&resource.id);
+    let mut links = Links::default();
+    match unit.enabled {
+        None => {}
+        Some(false) => links.hide = files.existing_links(&unit.name)?,
+        Some(true) => {
+            let Some(wanted) = files.links(&unit.name)? else {
+                return Ok(None);
+            };
+            links.release = held
+                .iter()
+                .filter(|path| !wanted.contains_key(path))
+                .cloned()
+                .collect();
+            for (link, target) in wanted {
+                if !exists(&link)? {
+                    links.create.insert(link, target);
+                }
+            }
+        }
+    }
+    Ok(Some(links))
+}
+
+fn is_owed(run: &Run, unit: &Unit, status: &UnitStatus) -> bool {
+    run.ledger
+        .state()
+        .restarts
+        .get(&unit.name)
+        .is_some_and(|debt| {
+            let is_same = |invocation: &String| *invocation == status.invocation;
+            debt.boot == run.boot && debt.replacing.as_ref().is_none_or(is_same)
+        })
+}
+
+/// The job that brings the unit to its wanted state. `stale` says that it runs on old inputs.
+fn decide(
+    wanted: Option<bool>,
+    status: &UnitStatus,
+    has_finished: bool,
+    stale: bool,
+) -> Option<Job> {
+    let is_up = matches!(status.activity, Activity::Active | Activity::Changing);
+    match wanted {
+        Some(false) => is_up.then_some(Job::Stop),
+        _ if is_up && stale => Some(Job::Restart),
+        None => None,
+        Some(true) if status.activity == Activity::Active => None,
+        Some(true) if status.activity == Activity::Inactive && has_finished && !stale => None,
+        Some(true) => Some(Job::Start),
+    }
+}
+
+async fn job(
+    run: &Run,
+    resource: &Resource,
+    unit: &Unit,
+    changing: bool,
+) -> Result<Option<(Job, UnitStatus)>> {
+    if !run.root.is_live() || unit.name.is_template() {
+        return Ok(None);
+    }
+    let systemd = run.systemd().await?;
+    let status = systemd.status(&unit.name).await?;
+    let has_finished = status.completed || run.is_settled(&resource.id);
+    let stale = changing || is_owed(run, unit, &status);
+    Ok(match decide(unit.running, &status, has_finished, stale) {
+        // The unit that runs us is up as far as it can be, and waiting for it would never end.
+        Some(Job::Start)
+            if status.activity == Activity::Changing
+                && systemd.own_unit().await.as_deref() == Some(&*unit.name) =>
+        {
+            None
+        }
+        job => job.map(|job| (job, status)),
+    })
+}
+
+/// `trigger` is an input that this run changes. `may_appear` says that a package or an asset could
+/// yet bring the unit file.
+pub async fn observe(
+    run: &Run,
+    resource: &Resource,
+    unit: &Unit,
+    trigger: Option<String>,
+    may_appear: bool,
+) -> Result<Verdict> {
+    let linking = match links(run, resource, unit)? {
+        None if !run.root.is_live() && !may_appear => {
+            run.warn(format!(
+                "{}: not enabled, since the tree has no such unit yet",
+                resource.id
+            ));
+            return Ok(Verdict::Deferred);
+        }
+        None if !may_appear => bail!(NOT_FOUND),
+        None => Some(Action::Enable),
+        Some(links) if !links.hide.is_empty() => Some(Action::Disable),
+        Some(links) => (links.create.len() + links.release.len() > 0).then_some(Action::Enable),
+    };
+    let job = job(run, resource, unit, trigger.is_some()).await?;
+    let (action, reason) = match (job.map(|(job, _)| job), linking) {
+        (None, None) => return Ok(Verdict::Unchanged),
+        (None, Some(action)) => return Ok(Verdict::change(resource, action, "")),
+        (Some(Job::Start), _) => (Action::Start, None),
+        (Some(Job::Stop), _) => (Action::Stop, None),
+        (Some(Job::Restart), _) => {
+            let reason = trigger.map_or("owed by an earlier run".into(), |id| {
+                format!("{id} changes")
+            });
+            (Action::Restart, Some(reason))
+        }
+    };
+    let detail = reason
+        .into_iter()
+        .chain(linking.map(|action| format!("and {action} it")));
+    Ok(Verdict::change(
+        resource,
+        action,
+        detail.collect::<Vec<_>>().join(", "),
+    ))
+}
+
+/// Tries the unit's new command line, with its new binary if one is `staged`.
+pub async fn check(run: &Run, unit: &Unit, check: &Command, staged: Option<PathBuf>) -> Result<()> {
+    if !run.root.is_live()
+        || run.systemd().await?.status(&unit.name).await?.activity != Activity::Active
+    {
+        return Ok(());
+    }
+    let mut trial = command(staged.unwrap_or_else(|| check.program.as_ref().into()));
+    let outcome = command::run(trial.args(&check.arguments), run.deadline).await;
+    (outcome.map(drop))
+        .context("it would not start with the new config, so it is left running as it is")
+}
+
+pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcome> {
+    block_in_place(|| link(run, resource, unit))?;
+    if run.root.is_live() {
+        run.reloaded_systemd().await?;
+    }
+    let Some((job, status)) = job(run, resource, unit, false).await? else {
+        return Ok(Outcome::Done);
+    };
+    // From here on a new invocation counts as the restart, even if we are killed meanwhile.
+    let debt = Debt {
+        boot: run.boot.clone(),
+        replacing: Some(status.invocation),
+    };
+    let events = vec![
+        Event::Restart(unit.name.clone(), Some(debt)),
+        Event::Settled(resource.id.clone(), None),
+    ];
+    block_in_place(|| run.ledger.commit(events))?;
+    let systemd = run.systemd().await?;
+    if let JobEnd::QueuedBehind(own) = systemd.run(job, &unit.name).await? {
+        run.warn(format!(
+            "{}: it is ordered after {own}, which runs nodeboot, so systemd starts it afterwards",
+            resource.id
+        ));
+        return Ok(Outcome::Queued);
+    }
+    // systemd forgets a finished unit that nothing refers to.
+    if job != Job::Stop && systemd.status(&unit.name).await?.activity == Activity::Inactive {
+        block_in_place(|| run.settle(&resource.id))?;
+    }
+    block_in_place(|| {
+        run.ledger
+            .commit(vec![Event::Restart(unit.name.clone(), None)])
+    })?;
+    Ok(Outcome::Done)
+}
+
+fn link(run: &Run, resource: &Resource, unit: &Unit) -> Result<()> {
+    let links = match links(run, resource, unit)? {
+        Some(links) => links,
+        None if run.root.is_live() => bail!(NOT_FOUND),
+        None => Links::default(),
+    };
+    let holder = Some(&resource.id);
+    let created = links
+        .create
+        .iter()
+        .map(|(path, to)| (path, What::Symlink(to.as_str())));
+    let hidden = links.hide.iter().map(|path| (path, What::Nothing));
+    let placings: Vec<_> = (created.chain(hidden))
+        .map(|(path, what)| Placing { holder, path, what })
+        .collect();
+    let record = run.record(resource, detail(run, unit));
+    tree::place(run, &placings, Vec::from_iter(record))?;
+    tree::release(
+        run,
+        links
+            .release
+            .iter()
+            .map(|path| (&resource.id, path))
+            .collect(),
+        Vec::new(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Activity::{Active, Changing, Failed, Inactive};
+
+    #[test]
+    fn a_unit_gets_the_one_job_that_it_needs() {
+        // Wanted, activity, has finished, stale, job.
+        let table = [
+            (Some(true), Active, false, false, None),
+            (Some(true), Active, false, true, Some(Job::Restart)),
+            (Some(true), Changing, false, false, Some(Job::Start)),
+            (Some(true), Failed, true, false, Some(Job::Start)),
+            (Some(true), Inactive, false, true, Some(Job::Start)),
+            (Some(true), Inactive, true, false, None),
+            (Some(true), Inactive, true, true, Some(Job::Start)),
+            (None, Active, false, true, Some(Job::Restart)),
+            (None, Inactive, false, true, None),
+            (Some(false), Active, false, true, Some(Job::Stop)),
+            (Some(false), Failed, false, true, None),
+        ];
+        for row @ (wanted, activity, has_finished, stale, job) in table {
+            let status = UnitStatus {
+                activity,
+                invocation: String::new(),
+                completed: false,
+                starts_blindly: false,
+            };
+            assert_eq!(decide(wanted, &status, has_finished, stale), job, "{row:?}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The state on disk: a snapshot, and a journal of what an unfinished run has added to it.
+
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::state::{Event, State};
+use crate::config::values::Mode;
+use crate::host::fs::{self, At};
+use crate::host::{Root, STATE_FOLDER};
+
+const FORMAT: u32 = 1;
+const SNAPSHOT: &str = "state.json";
+const JOURNAL: &str = "journal";
+
+/// The snapshot, and each line of the journal.
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    data: T,
+}
+
+pub struct Ledger {
+    folder: PathBuf,
+    inner: Mutex<Inner>,
+}
+
+pub struct Inner {
+    state: State,
+    journal: Option<File>,
+    /// Whether the snapshot is behind.
+    dirty: bool,
+}
+
+impl std::ops::Deref for Inner {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl Ledger {
+    /// Reads the state and writes nothing.
+    pub fn open(root: &Root) -> Result<Self> {
+        let folder = root.follow(STATE_FOLDER)?;
+        // The journal first: a run that ends meanwhile folds it into the snapshot.
+        let journal = fs::read(&folder.join(JOURNAL))?;
+        let path = folder.join(SNAPSHOT);
+        let snapshot = fs::read(&path)?.map(|bytes| decode::<State>(&bytes));
+        let snapshot = snapshot.transpose();
+        let mut state = (snapshot.with_context(|| format!("cannot use {}", path.display()))?)
+            .unwrap_or_default();
+        for line in journal
+            .iter()
+            .flat_map(|bytes| bytes.split(|b| *b == b'\n'))
+        {
+            // A torn line was never acknowledged, so nothing was done on the strength of it.
+            if serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok() {
+                let events: Vec<Event> = decode(line)
+                    .with_context(|| format!("cannot use {}", folder.join(JOURNAL).display()))?;
+                events.into_iter().for_each(|event| state.apply(event));
+            }
+        }
+        let inner = Mutex::new(Inner {
+            state,
+            journal: None,
+            dirty: journal.is_some(),
+        });
+        Ok(Self { folder, inner })
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, Inner> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes `events` durable. What they announce may be done only afterwards.
+    pub fn commit(&self, events: Vec<Event>) -> Result<()> {
+        if events.is_empty() {
+            return Ok(());
+        }
+        let path = self.folder.join(JOURNAL);
+        // Starting with a line break keeps this line apart from a torn one.
+        let line = [b"\n".to_vec(), encode(&events)?].concat();
+        let mut inner = self.state();
+        let journal = match &mut inner.journal {
+            Some(journal) => journal,
+            unopened => {
+                let mut options = OpenOptions::new();
+                options.append(true).create(true).mode(Mode::PRIVATE.bits());
+                let journal = options.open(&path).at("open", &path)?;
+                fs::flush_folders([self.folder.clone()].into())?;
+                unopened.insert(journal)
+            }
+        };
+        (journal.write_all(&line).and_then(|()| journal.sync_data())).at("write", &path)?;
+        inner.apply(events);
+        Ok(())
+    }
+
+    /// Keeps `events` until the end of the run. Losing them must cost no more than some work.
+    pub fn note(&self, events: Vec<Event>) {
+        self.state().apply(events);
+    }
+
+    /// Folds the journal into the snapshot, if anything has changed.
+    pub fn close(&self) -> Result<()> {
+        let mut inner = self.state();
+        if inner.dirty {
+            fs::write(
+                &self.folder.join(SNAPSHOT),
+                &encode(&inner.state)?,
+                Mode::PRIVATE,
+            )?;
+            // The journal must be gone for good, or it could later undo newer notes.
+            fs::remove(&self.folder.join(JOURNAL))?;
+            fs::flush_folders([self.folder.clone()].into())?;
+            (inner.journal, inner.dirty) = (None, false);
+        }
+        Ok(())
+    }
+}
+
+impl Inner {
+    fn apply(&mut self, events: Vec<Event>) {
+        self.dirty |= !events.is_empty();
+        events.into_iter().for_each(|event| self.state.apply(event));
+    }
+}
+
+fn encode(data: impl Serialize) -> Result<Vec<u8>> {
+    let format = FORMAT;
+    Ok(serde_json::to_vec(&Versioned { format, data })?)
+}
+
+fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    const DAMAGED: &str = "it is damaged; move it aside, and nodeboot starts afresh without pruning what it installed before";
+    let Header { format } = serde_json::from_slice(bytes).context(DAMAGED)?;
+    ensure!(
+        format <= FORMAT,
+        "a newer nodeboot wrote it (format {format}; this one knows {FORMAT}), so use that"
+    );
+    Ok(serde_json::from_slice::<Versioned<T>>(bytes)
+        .context(DAMAGED)?
+        .data)
+}

@@ -1,0 +1,64 @@
+//! Deciding what goes because the config no longer has it. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::state::{Detail, Record, State};
+use crate::config::saved::Scope;
+use crate::model::Resources;
+use crate::model::resource::{Component, ResourceId, Retention};
+
+/// Whether the operator passed `--prune`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Pruning {
+    #[default]
+    Cautious,
+    Confirmed,
+}
+
+#[derive(Debug, Default)]
+pub struct Dropped {
+    pub removed: Vec<ResourceId>,
+    /// These stay on the node, but no longer for this scope's sake.
+    pub released: Vec<ResourceId>,
+    pub warnings: Vec<String>,
+}
+
+pub fn decide(state: &State, wanted: &Resources, scope: &Scope, pruning: Pruning) -> Dropped {
+    let mut dropped = Dropped::default();
+    let is_cautious = pruning == Pruning::Cautious;
+    if scope.is_anonymous() && is_cautious {
+        return dropped;
+    }
+    let gone: BTreeMap<&ResourceId, &Record> = (state.resources.iter())
+        .filter(|(id, record)| record.scopes.contains(scope) && wanted.position(id).is_none())
+        .collect();
+    let vital = |record: &&Record| match record.retention {
+        Retention::Vital(component) if is_cautious => Some(component),
+        _ => None,
+    };
+    let spared: BTreeSet<Component> = gone.values().filter_map(vital).collect();
+    dropped.warnings.extend(spared.iter().map(|component| {
+        let name = component.name();
+        format!(
+            "the config no longer has {name}, which is left in place; pass --prune to remove it"
+        )
+    }));
+
+    for (id, record) in gone {
+        let other = record.scopes.iter().find(|other| *other != scope);
+        match (record.retention, other) {
+            (Retention::Vital(of) | Retention::PartOf(of), _) if spared.contains(&of) => {}
+            (Retention::Kept, _) => dropped.released.push(id.clone()),
+            _ if matches!(record.detail, Detail::Package { .. }) => {
+                dropped.released.push(id.clone())
+            }
+            (_, Some(other)) if is_cautious => {
+                let other = other.0.join(", ");
+                log::info!("{id} is left in place, since a run of {other} also set it");
+                dropped.released.push(id.clone());
+            }
+            _ => dropped.removed.push(id.clone()),
+        }
+    }
+    dropped
+}

@@ -1,0 +1,163 @@
+//! What the steps of one run share: the tree, the state, the downloads and systemd.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use tokio::sync::OnceCell;
+
+use super::ledger::Ledger;
+use super::state::{Debt, Detail, Event, Record};
+use super::{Engine, Options};
+use crate::assets::{Cache, Fetcher};
+use crate::config::saved::Scope;
+use crate::config::values::{AbsolutePath, UnitName};
+use crate::host::systemd::Systemd;
+use crate::host::{Root, kernel};
+use crate::model::Resources;
+use crate::model::resource::{Resource, ResourceId, Spec};
+use crate::source::{Deadline, Sources};
+
+pub struct Run {
+    pub root: Root,
+    pub resources: Resources,
+    pub scope: Scope,
+    pub options: Options,
+    pub sources: Sources,
+    pub deadline: Deadline,
+    pub fetcher: Fetcher,
+    pub ledger: Ledger,
+    pub boot: String,
+    /// The paths that each resource held when the run began.
+    pub held: BTreeMap<ResourceId, Vec<AbsolutePath>>,
+    /// Held while the tree changes, so that two steps never decide on one path at once.
+    pub tree_turn: Mutex<()>,
+    /// apt runs once at a time.
+    pub package_turn: tokio::sync::Mutex<()>,
+    /// The units that have, or had until now, each resource as an input.
+    watchers: HashMap<ResourceId, BTreeSet<UnitName>>,
+    systemd: OnceCell<Systemd>,
+    /// Whether unit files have changed since systemd last read them.
+    unit_files_changed: AtomicBool,
+    reload_turn: tokio::sync::Mutex<()>,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Run {
+    pub fn begin(engine: Engine) -> Result<Self> {
+        let ledger = Ledger::open(&engine.root)?;
+        let state = ledger.state();
+        let mut watchers = HashMap::<_, BTreeSet<_>>::new();
+        for resource in engine.resources.iter() {
+            let Spec::Unit(unit) = &resource.spec else {
+                continue;
+            };
+            let former = match state.detail(&resource.id) {
+                Some(Detail::Unit { inputs, .. }) => Some(inputs),
+                _ => None,
+            };
+            let dropped = (former.into_iter().flatten())
+                .filter(|input| engine.resources.position(input).is_none());
+            for input in unit.inputs.iter().chain(dropped) {
+                (watchers.entry(input.clone()).or_default()).insert(unit.name.clone());
+            }
+        }
+        let (held, reload_owed) = (state.paths_by_holder(), state.reload_owed);
+        drop(state);
+        let cache = Cache::new(engine.root.clone());
+        Ok(Self {
+            fetcher: Fetcher::new(engine.sources.clone(), cache, engine.mirror_idle),
+            deadline: engine.sources.deadline,
+            sources: engine.sources,
+            root: engine.root,
+            resources: engine.resources,
+            scope: engine.scope,
+            options: engine.options,
+            ledger,
+            boot: kernel::boot_id(),
+            held,
+            watchers,
+            tree_turn: Mutex::default(),
+            package_turn: Default::default(),
+            systemd: OnceCell::new(),
+            unit_files_changed: AtomicBool::new(reload_owed),
+            reload_turn: Default::default(),
+            warnings: Mutex::default(),
+        })
+    }
+
+    pub fn warn(&self, message: String) {
+        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        if !warnings.contains(&message) {
+            log::warn!("{message}");
+            warnings.push(message);
+        }
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn held_by(&self, id: &ResourceId) -> &[AbsolutePath] {
+        self.held.get(id).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn watchers(&self, id: &ResourceId) -> impl Iterator<Item = &UnitName> {
+        self.watchers.get(id).into_iter().flatten()
+    }
+
+    /// The restarts that a change to `id` will owe. A tree that is not running owes none.
+    pub fn debts(&self, id: &ResourceId) -> Vec<Event> {
+        let debt = || Debt {
+            boot: self.boot.clone(),
+            replacing: None,
+        };
+        let units = self.watchers(id).filter(|_| self.root.is_live());
+        (units.map(|unit| Event::Restart(unit.clone(), Some(debt())))).collect()
+    }
+
+    /// Says that this run's config wants `resource`, unless the state says just that already.
+    pub fn record(&self, resource: &Resource, detail: Detail) -> Option<Event> {
+        let state = self.ledger.state();
+        let known = state.resources.get(&resource.id);
+        let mut scopes = known.map(|known| known.scopes.clone()).unwrap_or_default();
+        scopes.insert(self.scope.clone());
+        let record = Record {
+            scopes,
+            retention: resource.retention,
+            detail,
+        };
+        (known != Some(&record)).then(|| Event::Resource(resource.id.clone(), Some(record)))
+    }
+
+    /// Whether `id` was dealt with in this boot, though there is nothing to show for it.
+    pub fn is_settled(&self, id: &ResourceId) -> bool {
+        self.ledger.state().settled.get(id) == Some(&self.boot)
+    }
+
+    pub fn settle(&self, id: &ResourceId) -> Result<()> {
+        (self.ledger).commit(vec![Event::Settled(id.clone(), Some(self.boot.clone()))])
+    }
+
+    pub async fn systemd(&self) -> Result<&Systemd> {
+        (self
+            .systemd
+            .get_or_try_init(|| Systemd::connect(self.deadline)))
+        .await
+    }
+
+    pub fn note_unit_files_changed(&self) {
+        self.unit_files_changed.store(true, Ordering::SeqCst);
+    }
+
+    /// systemd, once it has read every unit file written so far. Units share one reload.
+    pub async fn reloaded_systemd(&self) -> Result<&Systemd> {
+        let systemd = self.systemd().await?;
+        let _turn = self.reload_turn.lock().await;
+        if self.unit_files_changed.swap(false, Ordering::SeqCst) {
+            (systemd.reload().await).inspect_err(|_| self.note_unit_files_changed())?;
+        }
+        Ok(systemd)
+    }
+}

@@ -1,0 +1,168 @@
+//! What nodeboot remembers between runs, and the events that change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::assets::{Fingerprint, Shape};
+use crate::config::saved::Scope;
+use crate::config::values::{AbsolutePath, Digest, UnitName};
+use crate::host::fs::Attributes;
+use crate::model::resource::{ImageStore, ResourceId, Retention};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct State {
+    pub resources: BTreeMap<ResourceId, Record>,
+    /// The paths that nodeboot filled.
+    pub paths: BTreeMap<AbsolutePath, Holding>,
+    /// Folders that it created on the way to those. They go once they are empty.
+    pub folders: BTreeSet<AbsolutePath>,
+    pub restarts: BTreeMap<UnitName, Debt>,
+    pub reload_owed: bool,
+    /// Folders where a killed run may have left temporary files.
+    pub scratch: BTreeSet<AbsolutePath>,
+    /// Work that leaves no trace to observe, with the boot in which it was done.
+    pub settled: BTreeMap<ResourceId, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The sets of config locations that want it.
+    pub scopes: BTreeSet<Scope>,
+    pub retention: Retention,
+    pub detail: Detail,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Detail {
+    Plain,
+    /// A file whose content must not be shown, even once the config stops saying so.
+    Sensitive,
+    Asset(Installed),
+    Unit {
+        inputs: BTreeSet<ResourceId>,
+        /// Whether nodeboot wrote its unit file.
+        supplied: bool,
+    },
+    Package {
+        digest: Digest,
+        version: String,
+    },
+    Image {
+        digest: Digest,
+        store: ImageStore,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Installed {
+    pub digest: Digest,
+    /// Stands for the settings that say where and how it is placed.
+    pub placement: Fingerprint,
+    pub members: BTreeMap<AbsolutePath, Member>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub shape: Shape,
+    /// Set once the file is known to have its content.
+    pub stamp: Option<Stamp>,
+}
+
+/// While these stay the same, so does a file's content: nobody can set a change time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    size: u64,
+    inode: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(metadata: &std::fs::Metadata) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        Self {
+            size: metadata.size(),
+            inode: metadata.ino(),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub holders: BTreeSet<ResourceId>,
+    pub original: Original,
+}
+
+/// What was at a path before nodeboot.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Original {
+    Nothing,
+    /// A file or symlink, kept in the state folder.
+    Displaced,
+    Folder(Attributes),
+}
+
+/// A restart that is owed. It is recorded before the input changes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Debt {
+    /// A reboot pays it.
+    pub boot: String,
+    /// The invocation that a restart was about to end. If another runs now, the debt is paid.
+    pub replacing: Option<String>,
+}
+
+/// Each event sets or clears something, so replaying a journal twice does no harm.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Event {
+    Resource(ResourceId, Option<Record>),
+    Path(AbsolutePath, Option<Holding>),
+    Folder(AbsolutePath, bool),
+    Restart(UnitName, Option<Debt>),
+    ReloadOwed(bool),
+    Scratch(AbsolutePath),
+    Swept,
+    Settled(ResourceId, Option<String>),
+}
+
+impl State {
+    pub fn apply(&mut self, event: Event) {
+        fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
+            match value {
+                Some(value) => map.insert(key, value),
+                None => map.remove(&key),
+            };
+        }
+        match event {
+            Event::Resource(id, record) => set(&mut self.resources, id, record),
+            Event::Path(path, holding) => set(&mut self.paths, path, holding),
+            Event::Folder(path, true) => drop(self.folders.insert(path)),
+            Event::Folder(path, false) => drop(self.folders.remove(&path)),
+            Event::Restart(unit, debt) => set(&mut self.restarts, unit, debt),
+            Event::ReloadOwed(owed) => self.reload_owed = owed,
+            Event::Scratch(folder) => drop(self.scratch.insert(folder)),
+            Event::Swept => self.scratch.clear(),
+            Event::Settled(id, boot) => set(&mut self.settled, id, boot),
+        }
+    }
+
+    pub fn detail(&self, id: &ResourceId) -> Option<&Detail> {
+        Some(&self.resources.get(id)?.detail)
+    }
+
+    /// The paths that each resource holds.
+    pub fn paths_by_holder(&self) -> BTreeMap<ResourceId, Vec<AbsolutePath>> {
+        let mut held = BTreeMap::<_, Vec<_>>::new();
+        for (path, holding) in &self.paths {
+            for holder in &holding.holders {
+                held.entry(holder.clone()).or_default().push(path.clone());
+            }
+        }
+        held
+    }
+}

@@ -1,0 +1,278 @@
+//! Filling paths and giving them up again, in an order that survives a crash at any point:
+//! keep what is displaced, record the intent, stage, flush, rename, flush the folders.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::PoisonError;
+
+use anyhow::{Result, bail};
+
+use super::run::Run;
+use super::state::{Event, Holding, Original};
+use crate::assets::Fingerprint;
+use crate::config::values::{AbsolutePath, Mode};
+use crate::host::STATE_FOLDER;
+use crate::host::enablement::UNIT_FOLDERS;
+use crate::host::fs::{self, Attributes};
+use crate::model::resource::ResourceId;
+
+pub struct Placing<'a> {
+    /// Who may later give the path up. With `None` it is never pruned, and nothing is kept.
+    pub holder: Option<&'a ResourceId>,
+    pub path: &'a AbsolutePath,
+    pub what: What<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum What<'a> {
+    Bytes(&'a [u8], Attributes),
+    /// A file that is sealed already.
+    Staged(&'a Path),
+    Symlink(&'a str),
+    Folder(Attributes),
+    /// The path is to be empty.
+    Nothing,
+    /// It is right as it is, and only gets this holder too.
+    Shared,
+}
+
+/// Where a placing happens. A symlink to a folder serves as that folder.
+pub fn real_path(run: &Run, path: &AbsolutePath, is_folder: bool) -> Result<PathBuf> {
+    match is_folder.then(|| run.root.follow(path)) {
+        Some(Ok(target)) if target.is_dir() => Ok(target),
+        _ => run.root.locate(path),
+    }
+}
+
+fn backup_path(run: &Run, path: &AbsolutePath) -> Result<PathBuf> {
+    let name = Fingerprint::of(path.as_str().as_bytes());
+    (run.root).locate(format!("{STATE_FOLDER}/displaced/{}", name.as_str()))
+}
+
+fn concerns_systemd<'a>(run: &Run, mut paths: impl Iterator<Item = &'a AbsolutePath>) -> bool {
+    run.root.is_live() && paths.any(|path| UNIT_FOLDERS.iter().any(|f| path.is_within(f)))
+}
+
+/// Carries out `placings`, parents first. `events` become durable before anything changes.
+pub fn place(run: &Run, placings: &[Placing], mut events: Vec<Event>) -> Result<()> {
+    let _turn = run.tree_turn.lock().unwrap_or_else(PoisonError::into_inner);
+    let reals =
+        (placings.iter()).map(|p| real_path(run, p.path, matches!(p.what, What::Folder(_))));
+    let reals = reals.collect::<Result<Vec<_>>>()?;
+    let reloads = concerns_systemd(run, placings.iter().map(|placing| placing.path));
+    events.extend(reloads.then_some(Event::ReloadOwed(true)));
+    announce(run, placings, &reals, &mut events)?;
+    run.ledger.commit(events)?;
+    let outcome = carry_out(placings, &reals);
+    if reloads {
+        run.note_unit_files_changed();
+    }
+    outcome
+}
+
+/// Keeps what is about to be displaced, and adds the events that let a later run undo or finish.
+fn announce(
+    run: &Run,
+    placings: &[Placing],
+    reals: &[PathBuf],
+    events: &mut Vec<Event>,
+) -> Result<()> {
+    let mut parents = HashSet::new();
+    let mut backup_folders = BTreeSet::new();
+    for (Placing { holder, path, what }, real) in placings.iter().zip(reals) {
+        if let Some(parent) = path
+            .parent()
+            .filter(|parent| parents.insert(parent.clone()))
+        {
+            for folder in path.ancestors() {
+                if fs::inspect(&run.root.locate(&folder)?)?.is_some() {
+                    break;
+                }
+                events.push(Event::Folder(folder, true));
+            }
+            events.push(Event::Scratch(parent));
+        }
+        let existing = fs::inspect(real)?;
+        let (holding, made_it) = {
+            let state = run.ledger.state();
+            (
+                state.paths.get(*path).cloned(),
+                state.folders.contains(*path),
+            )
+        };
+        let is_folder = existing.as_ref().is_some_and(|found| found.is_dir());
+        let is_ours = made_it
+            || holding
+                .as_ref()
+                .is_some_and(|h| h.original == Original::Nothing);
+        if is_folder
+            && !matches!(what, What::Folder(_) | What::Shared)
+            && !(is_ours && fs::list(real)?.is_empty())
+        {
+            bail!("{path} is a folder; move it away, or choose another path");
+        }
+        let Some(holder) = holder else { continue };
+        let original = match (&holding, existing) {
+            (Some(holding), _) => holding.original,
+            (None, None) => Original::Nothing,
+            (None, Some(_)) if is_folder && made_it => Original::Nothing,
+            (None, Some(found)) if is_folder => Original::Folder(Attributes::of(&found)),
+            (None, Some(found)) if found.is_file() || found.is_symlink() => {
+                let backup = backup_path(run, path)?;
+                fs::create_folder(fs::parent(&backup), Mode::PRIVATE_FOLDER)?;
+                fs::back_up(real, &backup)?;
+                backup_folders.insert(fs::parent(&backup).to_owned());
+                Original::Displaced
+            }
+            (None, Some(_)) => bail!("{path} is a device, a socket or a pipe; choose another path"),
+        };
+        let mut holders = holding.map(|holding| holding.holders).unwrap_or_default();
+        if holders.insert((*holder).clone()) {
+            events.push(Event::Path(
+                (*path).clone(),
+                Some(Holding { holders, original }),
+            ));
+        }
+    }
+    fs::flush_folders(backup_folders)
+}
+
+fn carry_out(placings: &[Placing], reals: &[PathBuf]) -> Result<()> {
+    let mut touched = BTreeSet::new();
+    let mut to_seal = Vec::new();
+    let mut temporaries = Vec::new();
+    let mut renames = Vec::new();
+    for (placing, real) in placings.iter().zip(reals) {
+        let parent = fs::parent(real);
+        if touched.insert(parent.to_owned()) {
+            let missing: Vec<_> = parent.ancestors().take_while(|p| !p.is_dir()).collect();
+            for folder in missing.into_iter().rev() {
+                fs::make_folder(folder, Mode::EXECUTABLE)?;
+                touched.insert(fs::parent(folder).to_owned());
+            }
+        }
+        let staged = match placing.what {
+            What::Bytes(bytes, attributes) => {
+                let staged = fs::stage(real, bytes)?;
+                to_seal.push((staged.to_path_buf(), attributes));
+                staged
+            }
+            What::Symlink(target) => fs::stage_symlink(real, Path::new(target))?,
+            What::Staged(staged) => {
+                renames.push((staged.to_owned(), real));
+                continue;
+            }
+            What::Folder(attributes) => {
+                if !fs::inspect(real)?.is_some_and(|found| found.is_dir()) {
+                    fs::remove(real)?;
+                    fs::make_folder(real, Mode::PRIVATE_FOLDER)?;
+                }
+                to_seal.push((real.clone(), attributes));
+                continue;
+            }
+            What::Nothing => {
+                fs::remove(real)?;
+                continue;
+            }
+            What::Shared => continue,
+        };
+        renames.push((staged.to_path_buf(), real));
+        temporaries.push(staged);
+    }
+    fs::seal(
+        to_seal
+            .iter()
+            .map(|(path, attributes)| (path.as_path(), *attributes)),
+    )?;
+    for (staged, real) in renames {
+        // An empty folder of ours may be in the way. For anything else this does nothing.
+        fs::remove_if_empty(real);
+        fs::rename(&staged, real)?;
+    }
+    fs::flush_folders(touched)
+}
+
+/// Takes each holder off its path. A path with no holder left returns to how it was before nodeboot.
+/// `events` become durable before anything changes.
+pub fn release(
+    run: &Run,
+    mut held: Vec<(&ResourceId, &AbsolutePath)>,
+    mut events: Vec<Event>,
+) -> Result<()> {
+    let _turn = run.tree_turn.lock().unwrap_or_else(PoisonError::into_inner);
+    let reloads = concerns_systemd(run, held.iter().map(|(_, path)| *path));
+    events.extend(reloads.then_some(Event::ReloadOwed(true)));
+    let parents: BTreeSet<_> = held.iter().filter_map(|(_, path)| path.parent()).collect();
+    events.extend(parents.into_iter().map(Event::Scratch));
+    run.ledger.commit(events)?;
+
+    // Deepest first, so that folders are empty when their turn comes.
+    held.sort_by(|a, b| b.1.cmp(a.1));
+    let mut touched = BTreeSet::new();
+    let mut released = Vec::new();
+    let outcome = held.chunk_by(|a, b| a.1 == b.1).try_for_each(|group| {
+        let path = group[0].1;
+        let Some(mut holding) = run.ledger.state().paths.get(path).cloned() else {
+            return Ok(());
+        };
+        (holding.holders).retain(|holder| group.iter().all(|(id, _)| *id != holder));
+        if holding.holders.is_empty() {
+            restore(run, path, holding.original, &mut touched, &mut released)?;
+        }
+        let holding = Some(holding).filter(|holding| !holding.holders.is_empty());
+        released.push(Event::Path(path.clone(), holding));
+        anyhow::Ok(())
+    });
+    if reloads {
+        run.note_unit_files_changed();
+    }
+    fs::flush_folders(touched)?;
+    run.ledger.commit(released)?;
+    outcome
+}
+
+fn restore(
+    run: &Run,
+    path: &AbsolutePath,
+    original: Original,
+    touched: &mut BTreeSet<PathBuf>,
+    events: &mut Vec<Event>,
+) -> Result<()> {
+    let real = real_path(run, path, matches!(original, Original::Folder(_)))?;
+    touched.insert(fs::parent(&real).to_owned());
+    let is_folder = fs::inspect(&real)?.is_some_and(|found| found.is_dir());
+    if let Original::Folder(attributes) = original {
+        return fs::seal(
+            is_folder
+                .then_some((real.as_path(), attributes))
+                .into_iter(),
+        );
+    }
+    if is_folder && !fs::remove_if_empty(&real) {
+        events.push(Event::Folder(path.clone(), true));
+        return Ok(());
+    }
+    if original == Original::Displaced {
+        let backup = backup_path(run, path)?;
+        // With no backup left, a run that was killed has put it back already.
+        if fs::inspect(&backup)?.is_some() {
+            fs::create_folder(fs::parent(&real), Mode::EXECUTABLE)?;
+            fs::rename(&backup, &real)?;
+            // Renaming does nothing if a failed run never replaced the file that this links to.
+            fs::remove(&backup)?;
+        }
+        return Ok(());
+    }
+    fs::remove(&real)?;
+    for folder in path.ancestors() {
+        let is_spare =
+            run.ledger.state().folders.contains(&folder) && run.resources.at(&folder).is_none();
+        let real = run.root.locate(&folder)?;
+        if !is_spare || !fs::remove_if_empty(&real) {
+            break;
+        }
+        touched.insert(fs::parent(&real).to_owned());
+        events.push(Event::Folder(folder, false));
+    }
+    Ok(())
+}
