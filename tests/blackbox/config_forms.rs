@@ -1,0 +1,187 @@
+//! However a config is saved, delivered or split up, it means the same.
+
+use std::fs::File;
+
+use crate::support::{HEADER, Node, Reply, Server, gzip};
+
+const SECTIONS: &str = "\
+files:
+  - path: /etc/a
+    mode: \"0640\"
+    content: |
+      grüß
+      dich
+  - path: /etc/b
+    mode: \"0640\"
+    content: b
+";
+
+fn clean() -> String {
+    format!("{HEADER}{SECTIONS}")
+}
+
+#[track_caller]
+fn assert_is_the_clean_result(node: &Node) {
+    let tree = node.tree();
+    let tree: Vec<_> = tree.iter().map(|(k, v)| (&**k, &**v)).collect();
+    let expected = [
+        ("/etc", "folder 0755"),
+        ("/etc/a", "file 0640\ngrüß\ndich\n"),
+        ("/etc/b", "file 0640\nb"),
+    ];
+    assert_eq!(tree, expected);
+}
+
+#[track_caller]
+fn assert_means_the_same(config: impl AsRef<[u8]>) {
+    let node = Node::new();
+    node.save("node.yaml", config);
+    node.run("apply").exits(0);
+    assert_is_the_clean_result(&node);
+}
+
+#[test]
+fn a_byte_order_mark_and_windows_line_ends_change_nothing() {
+    assert_means_the_same(clean());
+    assert_means_the_same(format!("\u{feff}{}", clean()));
+    assert_means_the_same(format!("\u{feff}{}", clean().replace('\n', "\r\n")));
+}
+
+#[test]
+fn utf16_is_read_in_both_byte_orders_with_or_without_a_mark() {
+    for text in [
+        clean(),
+        format!("\u{feff}{}", clean().replace('\n', "\r\n")),
+    ] {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            assert_means_the_same(Vec::from_iter(text.encode_utf16().flat_map(order)));
+        }
+    }
+}
+
+#[test]
+fn document_markers_change_nothing() {
+    assert_means_the_same(format!("---\n{}...\n", clean()));
+    assert_means_the_same(format!("%YAML 1.1\n---\n{}---\n# the end\n", clean()));
+    assert_means_the_same(format!("{HEADER}---\n{SECTIONS}"));
+}
+
+#[test]
+fn anchors_and_merge_keys_are_expanded() {
+    assert_means_the_same(format!(
+        "{HEADER}files:\n- &a {{path: /etc/a, mode: 0640, content: \"grüß\\ndich\\n\"}}\n\
+         - {{path: /etc/b, <<: *a, content: b}}"
+    ));
+}
+
+#[test]
+fn an_empty_section_is_an_absent_one() {
+    for empty in [
+        "units:\nsysctls:\nkubelet:\n",
+        "units: []\nkubelet: {}\ncluster: ~\n",
+    ] {
+        assert_means_the_same(clean() + empty);
+    }
+}
+
+#[test]
+fn a_mode_is_octal_however_it_is_written() {
+    for mode in ["0640", "0o640", "'0o640'", "640"] {
+        assert_means_the_same(clean().replace("\"0640\"", mode));
+    }
+}
+
+#[test]
+fn json_and_gzip_are_recognised_by_content() {
+    let json = r#"{"apiVersion": "nodeboot/v1", "kind": "NodeConfig", "files": [
+	{"path": "\/etc\/a", "mode": "0640", "content": "gr\u00fcß\ndich\n"},
+	{"path": "/etc/b", "mode": "0640", "content": "b"}]}"#;
+    assert_means_the_same(json);
+    assert_means_the_same(gzip(json));
+    assert_means_the_same(gzip(clean()));
+}
+
+#[test]
+fn a_config_can_come_from_standard_input() {
+    let node = Node::new();
+    node.save("input", gzip(clean()));
+    let input = File::open(node.beside("input")).unwrap();
+    (node.run_with("apply --config -", |run| run.stdin(input))).exits(0);
+    assert_is_the_clean_result(&node);
+}
+
+#[test]
+fn a_config_can_come_from_a_server_that_fails_at_first() {
+    let (node, server) = (Node::new(), Server::http());
+    let replies = [
+        Reply::status(503),
+        Reply::ok(clean()).cut_after(60),
+        Reply::ok(clean()),
+    ];
+    let url = server.script("/node.yaml", replies);
+    node.run(&format!("apply --config {url}")).exits(0);
+    assert_is_the_clean_result(&node);
+}
+
+#[test]
+fn a_config_can_come_over_https() {
+    let (node, (server, ca)) = (Node::new(), Server::https());
+    node.save("ca.pem", ca);
+    let line = format!("apply --config {}", server.serve("/a", gzip(clean())));
+    node.run(&line).exits(1).says("not trusted");
+    (node.run_with(&line, |run| run.env("SSL_CERT_FILE", "ca.pem"))).exits(0);
+    assert_is_the_clean_result(&node);
+}
+
+#[test]
+fn a_folder_is_merged_in_the_order_of_its_names_without_stray_files() {
+    let node = Node::new();
+    node.save("d/10.yml", clean().replace("content: b", "content: old"));
+    let later = r#"{"files": [{"path": "/etc/b", "content": "b"}]}"#;
+    node.save("d/20.json.gz", gzip(later));
+    for stray in ["d/README", "d/.30.yaml", "d/30.yaml~", "d/40.yaml/a.yaml"] {
+        node.save(stray, "not: [a config");
+    }
+    node.run("apply --config d").exits(0);
+    assert_is_the_clean_result(&node);
+}
+
+#[test]
+fn later_configs_win_while_maps_and_named_items_merge() {
+    let node = Node::new();
+    node.configure(
+        "files: [{path: /a, content: first, mode: 0600}]\nsysctls: {a.b: 1, a.c: 1}\nmodules: [m]",
+    );
+    node.save(
+        "later.yaml",
+        "files: [{path: /b, content: b}, {path: //a, content: second}]\n\
+         sysctls: {a.c: 2}\nmodules: [n, m]\nunits:",
+    );
+    (node.run("apply --config node.yaml --config later.yaml")).exits(0);
+    let tree = node.tree();
+    assert_eq!(tree["/a"], "file 0600\nsecond");
+    assert_eq!(tree["/b"], "file 0644\nb");
+    assert!(tree["/etc/sysctl.d/90-nodeboot-a.b.conf"].ends_with("a.b = 1\n"));
+    assert!(tree["/etc/sysctl.d/90-nodeboot-a.c.conf"].ends_with("a.c = 2\n"));
+    assert!(
+        ["m", "n"].map(|m| node.has(&format!("/etc/modules-load.d/nodeboot-{m}.conf")))
+            == [true; 2]
+    );
+}
+
+#[test]
+fn text_that_looks_like_a_number_keeps_its_spelling() {
+    for text in ["1.30", "0755", "1e3", "0x1F", "True", "no"] {
+        let node = Node::new();
+        node.apply(&format!("files: [{{path: /a, content: {text}}}]"));
+        assert_eq!(node.read("/a"), text);
+    }
+}
+
+#[test]
+fn applying_a_config_saved_another_way_changes_nothing() {
+    let node = Node::new();
+    node.apply(SECTIONS);
+    let again = node.apply(&SECTIONS.replace('\n', "\r\n"));
+    assert_eq!(again.changes(), [""; 0]);
+}

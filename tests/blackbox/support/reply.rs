@@ -1,0 +1,135 @@
+//! What a test server answers, and how badly.
+
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use super::server::Request;
+
+#[derive(Clone)]
+pub struct Reply {
+    status: u16,
+    headers: Vec<(&'static str, String)>,
+    body: Vec<u8>,
+    honours_ranges: bool,
+    tells_length: bool,
+    delivery: Delivery,
+}
+
+#[derive(Clone, Copy)]
+enum Delivery {
+    Whole,
+    Never,
+    CutAfter(usize),
+    StalledAfter(usize),
+    /// In this many pieces, with a pause after each.
+    Trickled(usize, Duration),
+}
+
+impl Reply {
+    pub fn ok(body: impl AsRef<[u8]>) -> Self {
+        Self {
+            status: 200,
+            headers: Vec::new(),
+            body: body.as_ref().to_vec(),
+            honours_ranges: true,
+            tells_length: true,
+            delivery: Delivery::Whole,
+        }
+    }
+
+    pub fn status(status: u16) -> Self {
+        Self {
+            status,
+            ..Self::ok("an error page").ignoring_ranges()
+        }
+    }
+
+    /// Reads the request and sends nothing.
+    pub fn silence() -> Self {
+        Self::ok("").delivered(Delivery::Never)
+    }
+
+    pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+
+    pub fn ignoring_ranges(mut self) -> Self {
+        self.honours_ranges = false;
+        self
+    }
+
+    /// Only the end of the connection ends the body.
+    pub fn without_length(mut self) -> Self {
+        self.tells_length = false;
+        self
+    }
+
+    pub fn cut_after(self, bytes: usize) -> Self {
+        self.delivered(Delivery::CutAfter(bytes))
+    }
+
+    pub fn stalled_after(self, bytes: usize) -> Self {
+        self.delivered(Delivery::StalledAfter(bytes))
+    }
+
+    pub fn trickled(self, pieces: usize, pause: Duration) -> Self {
+        self.delivered(Delivery::Trickled(pieces, pause))
+    }
+
+    fn delivered(self, delivery: Delivery) -> Self {
+        Self { delivery, ..self }
+    }
+
+    pub(super) fn send(
+        mut self,
+        request: &Request,
+        stream: &mut (impl Read + Write),
+    ) -> io::Result<()> {
+        if let Delivery::Never = self.delivery {
+            return wait_for_hangup(stream);
+        }
+        if let Some(start) = request.range_start().filter(|_| self.honours_ranges) {
+            self = self.starting_at(start);
+        }
+        let mut head = format!("HTTP/1.1 {} \r\nConnection: close\r\n", self.status);
+        if self.tells_length {
+            head += &format!("Content-Length: {}\r\n", self.body.len());
+        }
+        for (name, value) in &self.headers {
+            head += &format!("{name}: {value}\r\n");
+        }
+        stream.write_all(format!("{head}\r\n").as_bytes())?;
+        match self.delivery {
+            _ if request.method == "HEAD" => Ok(()),
+            Delivery::Whole | Delivery::Never => stream.write_all(&self.body),
+            Delivery::CutAfter(bytes) => stream.write_all(&self.body[..bytes]),
+            Delivery::StalledAfter(bytes) => {
+                stream.write_all(&self.body[..bytes])?;
+                wait_for_hangup(stream)
+            }
+            Delivery::Trickled(pieces, pause) => {
+                for piece in self.body.chunks(self.body.len().div_ceil(pieces)) {
+                    stream.write_all(piece)?;
+                    std::thread::sleep(pause);
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// The answer to `Range: bytes=START-`, by RFC 9110.
+    fn starting_at(mut self, start: usize) -> Self {
+        let total = self.body.len();
+        if start >= total {
+            return Self::status(416).header("Content-Range", format!("bytes */{total}"));
+        }
+        (self.status, self.body) = (206, self.body.split_off(start));
+        let range = format!("bytes {start}-{}/{total}", total - 1);
+        self.header("Content-Range", range)
+    }
+}
+
+fn wait_for_hangup(stream: &mut impl Read) -> io::Result<()> {
+    io::copy(stream, &mut io::sink()).map(drop)
+}
