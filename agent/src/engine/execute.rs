@@ -16,7 +16,7 @@ use super::report::{Failure, Outcome};
 use super::run::Run;
 use super::steps::{Step, Steps};
 use crate::assets::Staged;
-use crate::model::resource::{Kind, ResourceId, Spec, Unit};
+use crate::model::resource::{Kind, ResourceId, Spec};
 
 /// How the work on one resource went. One that was never reached has none.
 pub struct Progress {
@@ -118,11 +118,11 @@ impl Worker {
         match step {
             Step::Apply(index) => !changes(index),
             Step::Gate(index) => {
-                let has_check = matches!(
-                    self.run.resources[index].spec,
-                    Spec::Unit(Unit { check: Some(_), .. })
+                let has_work = matches!(
+                    &self.run.resources[index].spec,
+                    Spec::Unit(spec) if spec.check.is_some() || unit::is_masked(&self.run, spec)
                 );
-                !(has_check && changes(index))
+                !(has_work && changes(index))
             }
             Step::PackagesFetched => true,
             Step::Fetch(_) | Step::Remove(_) => false,
@@ -201,7 +201,7 @@ impl Worker {
         let index = match steps[0] {
             Step::Apply(index) => index,
             Step::Fetch(index) => return done(self.fetch(index).await),
-            Step::Gate(index) => return done(self.check(index).await),
+            Step::Gate(index) => return done(self.pass_gate(index).await),
             Step::Remove(position) => {
                 return done(removal::apply(run, &[&self.plan.removals[position].id]).await);
             }
@@ -269,10 +269,14 @@ impl Worker {
         Ok(())
     }
 
-    async fn check(&self, index: usize) -> Result<()> {
-        let Spec::Unit(spec) = &self.run.resources[index].spec else {
+    async fn pass_gate(&self, index: usize) -> Result<()> {
+        let resource = &self.run.resources[index];
+        let Spec::Unit(spec) = &resource.spec else {
             return Ok(());
         };
+        if unit::is_masked(&self.run, spec) {
+            return unit::stop_before_masking(&self.run, resource, spec).await;
+        }
         let check = spec.check.as_ref().context("it has no check")?;
         let staged = self.fetched().values().find_map(|fetched| match fetched {
             Fetched::Staged(staged) => staged

@@ -88,9 +88,18 @@ impl Run {
     }
 
     pub fn warn(&self, message: String) {
+        self.note_warning(String::new(), message);
+    }
+
+    /// A warning that names `id`, in its text and in the journal's `RESOURCE` field.
+    pub fn warn_about(&self, id: &ResourceId, message: &str) {
+        self.note_warning(id.to_string(), format!("{id}: {message}"));
+    }
+
+    fn note_warning(&self, resource: String, message: String) {
         let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
         if !warnings.contains(&message) {
-            log::warn!("{message}");
+            log::warn!(resource = resource.as_str(); "{message}");
             warnings.push(message);
         }
     }

@@ -15,7 +15,8 @@ pub enum Step {
     Apply(usize),
     /// Download and verify, changing nothing that is in use.
     Fetch(usize),
-    /// Everything that a unit needs is verified: run its check, then let its inputs change.
+    /// Everything that a unit needs is verified: run its check, or stop it if it is to be masked.
+    /// Only then may its inputs change.
     Gate(usize),
     /// Every package file is here.
     PackagesFetched,

@@ -97,10 +97,10 @@ pub async fn apply(
     }
     let ctr = Ctr(&image.store);
     let Some(listing) = ctr.list(run.deadline).await? else {
-        run.warn(format!(
-            "{}: containerd is not running; run `nodeboot apply` again once it is",
-            resource.id
-        ));
+        run.warn_about(
+            &resource.id,
+            "containerd is not running; run `nodeboot apply` again once it is",
+        );
         return Ok(Outcome::Queued);
     };
     if !is_loaded(image, &listing) {

@@ -9,13 +9,13 @@ use crate::config::kernel::SysctlKey;
 use crate::engine::report::Action;
 use crate::engine::run::Run;
 use crate::host::kernel::{self, BootSetting};
-use crate::model::resource::{Module, Need, Resource, Sysctl};
+use crate::model::resource::{Kind, Module, Need, Resource, ResourceId, Sysctl};
 
 /// An optional resource's failure is only a warning.
 fn tolerate(run: &Run, resource: &Resource, need: Need, outcome: Result<()>) -> Result<()> {
     match outcome {
         Err(cause) if need == Need::Optional => {
-            run.warn(format!("{}: {cause:#}", resource.id));
+            run.warn_about(&resource.id, &format!("{cause:#}"));
             Ok(())
         }
         outcome => outcome,
@@ -54,10 +54,8 @@ pub fn warn_if_overridden(run: &Run, sysctl: &Sysctl, at_boot: &HashMap<SysctlKe
         && name(file) > name(sysctl.file.as_str())
         && !kernel::same_value(value, &sysctl.value)
     {
-        let key = &sysctl.key;
-        run.warn(format!(
-            "sysctl:{key}: {file} overrides it with {value} at boot; remove it there"
-        ));
+        let message = format!("{file} overrides it with {value} at boot; remove it there");
+        run.warn_about(&ResourceId::new(Kind::Sysctl, &sysctl.key), &message);
     }
 }
 
@@ -82,7 +80,7 @@ pub fn observe_sysctl(
         } else {
             "this kernel has no such key"
         };
-        run.warn(format!("{}: not set, since {reason}", resource.id));
+        run.warn_about(&resource.id, &format!("not set, since {reason}"));
         return Ok(Verdict::Unchanged);
     }
     let detail = format!(

@@ -16,7 +16,7 @@ use crate::host::command::{self, command};
 use crate::host::enablement::UnitFiles;
 use crate::host::fs;
 use crate::host::systemd::{Activity, Job, JobEnd, UnitStatus};
-use crate::model::resource::{Command, Entry, Resource, Spec, Unit};
+use crate::model::resource::{Command, Content, Entry, Resource, Spec, Unit};
 use crate::model::unit_file;
 
 const NOT_FOUND: &str =
@@ -145,10 +145,10 @@ pub async fn observe(
 ) -> Result<Verdict> {
     let linking = match links(run, resource, unit)? {
         None if !run.root.is_live() && !may_appear => {
-            run.warn(format!(
-                "{}: not enabled, since the tree has no such unit yet",
-                resource.id
-            ));
+            run.warn_about(
+                &resource.id,
+                "not enabled, since the tree has no such unit yet",
+            );
             return Ok(Verdict::Deferred);
         }
         None if !may_appear => bail!(NOT_FOUND),
@@ -177,6 +177,23 @@ pub async fn observe(
         action,
         detail.collect::<Vec<_>>().join(", "),
     ))
+}
+
+/// Whether the config masks the unit.
+pub fn is_masked(run: &Run, unit: &Unit) -> bool {
+    let planned = run.resources.at(&unit_file::path(&unit.name));
+    planned.is_some_and(|resource| {
+        matches!(&resource.spec, Spec::Entry(Entry { content: Content::Symlink(to), .. }) if to == "/dev/null")
+    })
+}
+
+/// Stops a unit while systemd still knows how. Once it is masked, a service has lost its
+/// `ExecStop=`, and a running timer fails.
+pub async fn stop_before_masking(run: &Run, resource: &Resource, unit: &Unit) -> Result<()> {
+    if let Some((Job::Stop, _)) = job(run, resource, unit, false).await? {
+        run.systemd().await?.run(Job::Stop, &unit.name).await?;
+    }
+    Ok(())
 }
 
 /// Tries the unit's new command line, with its new binary if one is `staged`.
@@ -212,10 +229,10 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     block_in_place(|| run.ledger.commit(events))?;
     let systemd = run.systemd().await?;
     if let JobEnd::QueuedBehind(own) = systemd.run(job, &unit.name).await? {
-        run.warn(format!(
-            "{}: it is ordered after {own}, which runs nodeboot, so systemd starts it afterwards",
-            resource.id
-        ));
+        let message = format!(
+            "it is ordered after {own}, which runs nodeboot, so systemd starts it afterwards"
+        );
+        run.warn_about(&resource.id, &message);
         return Ok(Outcome::Queued);
     }
     // systemd forgets a finished unit that nothing refers to.
