@@ -54,17 +54,10 @@ impl Report {
 
     /// Waits for the end of a unit that runs nodeboot, remains after it, and prints into `file`.
     pub fn of_unit(guest: &Guest, unit: &str, file: &str) -> Result<Self> {
-        let show = format!("systemctl show {unit} --value -p");
-        let code = guest.wait_for(
-            &format!("{unit} has ended"),
-            120,
-            &format!("{show} SubState | grep -Ex 'exited|failed' >&2; {show} ExecMainStatus"),
-        )?;
-        let stderr = guest.run(&format!("journalctl -o cat -u {unit}"))?;
+        let outcome = guest.outcome_of(unit, 120)?;
         Self::parse(Outcome {
-            code: Some(code.parse()?),
             stdout: guest.read(file)?,
-            stderr,
+            ..outcome
         })
     }
 

@@ -50,6 +50,14 @@ enum Command {
         #[arg(long)]
         keep: bool,
     },
+    /// Turn blank guests into a cluster, and run a pod on it
+    Demo {
+        /// Leave the cluster up
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Time nodeboot beside a shell script that does the same
+    Bench,
     /// Open a shell, or run a command, in a guest that --keep left up
     Enter {
         guest: String,
@@ -125,6 +133,9 @@ fn run(cli: Cli) -> Result<bool> {
             }
             test(&supervisor(home, cli.binary, keep)?, &scenarios, keep)
         }
+        Command::Demo { keep } => supervisor(home, cli.binary, keep)?
+            .run(&["demo", if keep { "always" } else { "never" }]),
+        Command::Bench => supervisor(home, cli.binary, false)?.run(&["bench", "never"]),
         Command::Enter { guest, command } => {
             let run = kept(home)?;
             let shell = guest::kept_shell(&run.guest(&guest), &command)

@@ -1,8 +1,10 @@
 //! Runs nodeboot in guests with real systemd, containerd and Kubernetes. See `docs/lab.md`.
 
 pub mod agent;
+mod bench;
 pub mod cache;
 pub mod cli;
+mod demo;
 pub mod files;
 pub mod guest;
 mod host;

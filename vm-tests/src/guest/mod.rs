@@ -300,14 +300,17 @@ impl Guest {
             .map(drop)
     }
 
-    /// Changes each time that systemd starts the unit.
-    pub fn invocation(&self, unit: &str) -> Result<String> {
-        let id = self.run(&format!(
-            "systemctl show --value -p InvocationID {}",
-            quote(unit)
-        ))?;
-        ensure!(!id.is_empty(), "{unit} is not running on {}", self.name());
-        Ok(id)
+    /// Waits for the end of a unit that has `RemainAfterExit`. Its journal stands for standard error.
+    pub fn outcome_of(&self, unit: &str, seconds: u64) -> Result<Outcome> {
+        let show = format!("systemctl show {unit} --value -p");
+        let ended =
+            format!("{show} SubState | grep -Ex 'exited|failed' >&2; {show} ExecMainStatus");
+        let code = self.wait_for(&format!("{unit} has ended"), seconds, &ended)?;
+        Ok(Outcome {
+            code: Some(code.parse()?),
+            stdout: String::new(),
+            stderr: self.run(&format!("journalctl --sync; journalctl -o cat -u {unit}"))?,
+        })
     }
 
     /// How often systemd has started the unit since the guest booted.

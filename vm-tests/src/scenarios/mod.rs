@@ -1,8 +1,14 @@
 //! The stories that the lab can tell. To add one, write a file and give it a line here.
 
+mod apt;
 mod cgroup2;
 mod guests;
+mod kernel;
+mod sysctls;
+mod units;
+mod upstream;
 mod vms;
+mod worker;
 
 use anyhow::{Context, Result};
 
@@ -46,6 +52,12 @@ const fn extended(name: &'static str, story: Story, shows: &'static str) -> Scen
 #[rustfmt::skip]
 pub const SCENARIOS: &[Scenario] = &[
     core("guests", guests::run, "The lab itself: guests are confined, and its faults are real"),
+    core("worker", worker::run, "Blank guests join a kubeadm cluster, with containerd 1.7 and 2.x, and stay in it"),
+    core("units", units::run, "Units start, restart once, fail, queue and are pruned under a real systemd"),
+    core("apt", apt::run, "Packages install despite a held lock, a torn install and bad repositories"),
+    core("sysctls", sysctls::run, "Kernel parameters are read back, persist, and report overrides"),
+    extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
+    extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
     extended("vms", vms::run, "The lab itself: a VM takes user data and a volume, and loses unsynced writes"),
     extended("cgroup2", cgroup2::run, "The lab itself, run through sudo on a host with cgroup v2 only"),
 ];
@@ -58,5 +70,9 @@ pub fn find(name: &str) -> Result<&'static Scenario> {
 }
 
 pub fn story(name: &str) -> Result<Story> {
-    Ok(find(name)?.story)
+    Ok(match name {
+        "demo" => crate::demo::run,
+        "bench" => crate::bench::run,
+        name => find(name)?.story,
+    })
 }

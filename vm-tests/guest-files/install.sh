@@ -1,0 +1,27 @@
+#!/bin/sh
+# What an operator would write in nodeboot's place, and so the peer in `cargo lab bench`.
+# Usage: install.sh ROOT, with lines of "NAME URL SHA256" in ROOT.assets.
+set -eu
+root=$1
+cache=$root/var/cache/bootstrap
+mkdir -p "$cache" "$root/usr/local/bin" "$root/usr/local/sbin" "$root/opt/cni/bin"
+
+while read -r name url sha256; do
+    case $name in
+    kubelet) file=$root/usr/local/bin/kubelet ;;
+    runc) file=$root/usr/local/sbin/runc ;;
+    *) file=$cache/$name.tar.gz ;;
+    esac
+    if [ -e "$file" ] && echo "$sha256  $file" | sha256sum --check --status; then
+        continue
+    fi
+    curl --fail --silent --show-error --location --output "$file.new" "$url"
+    echo "$sha256  $file.new" | sha256sum --check --quiet
+    case $name in
+    containerd) tar -xzf "$file.new" -C "$root/usr/local" ;;
+    cni) tar -xzf "$file.new" -C "$root/opt/cni/bin" ;;
+    *) chmod 755 "$file.new" ;;
+    esac
+    mv "$file.new" "$file"
+done <"$root.assets"
+sync --file-system "$root"

@@ -1,0 +1,62 @@
+//! Kernel parameters, as far as a container has its own: those of its network.
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::lab::Lab;
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let guest = lab.boot("host")?;
+    let config = json!({"sysctls": {"net.core.somaxconn": 1234, "net.ipv4.ip_local_port_range": "20000 30000"}});
+    let values = "sysctl --values net.core.somaxconn net.ipv4.ip_local_port_range";
+
+    lab.step(
+        "values are set, and the kernel's own spelling of one is no change",
+        || {
+            guest.apply(&config)?;
+            guest.expect(values, "1234\n20000\t30000")?;
+            guest.apply(&config)?.expect_no_change()
+        },
+    )?;
+
+    lab.step("they hold after a reboot", || {
+        guest.reboot()?;
+        guest.expect(values, "1234\n20000\t30000")
+    })?;
+
+    lab.step("a value that was changed by hand is put back", || {
+        guest.run("sysctl net.core.somaxconn=99")?;
+        guest.apply(&config)?;
+        guest.expect(values, "1234\n20000\t30000")
+    })?;
+
+    lab.step(
+        "a required key fails by name if it is missing, or refuses the value",
+        || {
+            guest
+                .try_apply(&json!({"sysctls": {"net.ipv4.absent": 1}}))?
+                .expect_error(&["net.ipv4.absent"])?;
+            guest
+                .try_apply(&json!({"sysctls": {"net.ipv4.ip_default_ttl": 999}}))?
+                .expect_error(&["ip_default_ttl"])
+        },
+    )?;
+
+    lab.step("an optional key that is missing only warns", || {
+        let config = json!({"sysctls": {"net.ipv4.absent": {"value": 1, "optional": true}}});
+        guest.apply(&config)?.expect_warning(&["net.ipv4.absent"])
+    })?;
+
+    lab.step(
+        "an operator's later file that overrides a key is reported",
+        || {
+            guest.write(
+                "/etc/sysctl.d/zz-operator.conf",
+                "net.core.somaxconn = 4321\n",
+            )?;
+            guest
+                .apply(&config)?
+                .expect_warning(&["net.core.somaxconn", "zz-operator.conf"])
+        },
+    )
+}
