@@ -6,6 +6,7 @@ pub mod agent;
 pub mod assets;
 mod cli;
 pub mod clients;
+pub mod cloud;
 pub mod config;
 pub mod engine;
 pub mod facts;

@@ -4,13 +4,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::header::RETRY_AFTER;
-use reqwest::{Client, ClientBuilder, NoProxy, Proxy, RequestBuilder, Response, StatusCode};
+use bytes::Bytes;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::{CONTENT_LENGTH, RETRY_AFTER};
+use reqwest::{
+    Client, ClientBuilder, Method, NoProxy, Proxy, RequestBuilder, Response, StatusCode,
+};
 use rustls::pki_types::CertificateDer;
 use url::Url;
 
 use super::retry::Fault;
-use super::{resolver, tls};
+use super::{Body, resolver, tls};
 
 /// How long a server may be silent when there is nobody else to ask.
 pub const IDLE: Duration = Duration::from_secs(30);
@@ -153,22 +157,110 @@ pub fn success(response: Response) -> Result<Response, Fault> {
     if status.is_success() {
         return Ok(response);
     }
-    let cause = Refused(status).into();
-    let may_pass = matches!(status.as_u16(), 408 | 425 | 429)
-        || status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
-    Err(match may_pass {
-        true => Fault::Transient {
-            cause,
-            retry_after: retry_after(&response),
-        },
-        false => Fault::Permanent(cause),
-    })
+    Err(Refusal::of(&response).fault(Refused(status).into(), false))
+}
+
+/// A response that was no success, for APIs that explain themselves in its body.
+pub struct Refusal {
+    pub status: StatusCode,
+    pub body: Vec<u8>,
+    retry_after: Option<Duration>,
+}
+
+impl Refusal {
+    fn of(response: &Response) -> Self {
+        Self {
+            status: response.status(),
+            body: Vec::new(),
+            retry_after: retry_after(response),
+        }
+    }
+
+    pub async fn read(response: Response) -> Self {
+        let mut refusal = Self::of(&response);
+        if let Ok(body) = Body::response(response, IDLE) {
+            refusal.body = body.collect(64 << 10).await.unwrap_or_default();
+        }
+        refusal
+    }
+
+    /// Transient if the status says so, or if the caller knows that it `passes`.
+    pub fn fault(&self, cause: anyhow::Error, passes: bool) -> Fault {
+        let Self {
+            status,
+            retry_after,
+            ..
+        } = *self;
+        let may_pass = matches!(status.as_u16(), 408 | 425 | 429)
+            || status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
+        match passes || may_pass {
+            true => Fault::Transient { cause, retry_after },
+            false => Fault::Permanent(cause),
+        }
+    }
 }
 
 /// The status of a response that was no success.
 #[derive(Debug, thiserror::Error)]
 #[error("the server answered {0}")]
 pub struct Refused(pub StatusCode);
+
+impl Refused {
+    pub fn is(error: &anyhow::Error, status: StatusCode) -> bool {
+        error.downcast_ref().is_some_and(|e: &Self| e.0 == status)
+    }
+}
+
+/// Like [`send`], with a body. An upload shows no progress, so it gets time by its size.
+pub async fn send_body(
+    request: RequestBuilder,
+    method: &Method,
+    body: Bytes,
+    idle: Duration,
+) -> Result<Response, Fault> {
+    const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
+    let allowance = Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_PER_SECOND);
+    let request = match *method {
+        // Stores demand a length even of an empty body.
+        Method::PUT | Method::POST => request.header(CONTENT_LENGTH, body.len()).body(body),
+        _ => request,
+    };
+    send(request, idle + allowance).await
+}
+
+/// The whole answer of an API.
+pub async fn small_body(response: Response) -> Result<Vec<u8>, Fault> {
+    Body::response(response, IDLE)?.collect(32 << 20).await
+}
+
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// All but RFC 3986's unreserved characters, which is the form that signatures are made over.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
+
+/// `base` with the literal text `path` after its own path.
+pub fn under(base: &Url, path: &str) -> Url {
+    let path = utf8_percent_encode(path, const { &RESERVED.remove(b'/') });
+    let mut url = base.clone();
+    url.set_path(&format!("{}/{path}", base.path().trim_end_matches('/')));
+    url
+}
+
+/// `url` with more parameters. A space becomes `%20`, since not every server reads `+` as one.
+pub fn with_query(mut url: Url, parameters: &[(&str, &str)]) -> Url {
+    let encoded =
+        |(name, value): &(&str, &str)| format!("{name}={}", utf8_percent_encode(value, RESERVED));
+    let present = url.query().map(String::from).into_iter();
+    let all: Vec<_> = present.chain(parameters.iter().map(encoded)).collect();
+    url.set_query((!all.is_empty()).then(|| all.join("&")).as_deref());
+    url
+}
 
 fn retry_after(response: &Response) -> Option<Duration> {
     let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?;

@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use url::Url;
 
+use super::store::Object;
+
 /// A place to read from. `Display` and `Debug` leave out passwords and query strings.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Location {
@@ -13,6 +15,7 @@ pub enum Location {
     Path(PathBuf),
     Env(String),
     Http(Url),
+    Object(Object),
 }
 
 impl Location {
@@ -20,6 +23,7 @@ impl Location {
     pub fn expose(&self) -> String {
         match self {
             Self::Http(url) => url.to_string(),
+            Self::Object(object) => object.expose(),
             other => other.to_string(),
         }
     }
@@ -44,6 +48,9 @@ impl FromStr for Location {
         if text.starts_with(['/', '.']) || !text.contains("://") {
             return Ok(Self::Path(text.into()));
         }
+        if let Some(object) = Object::parse(text) {
+            return object.map(Self::Object);
+        }
         let url = Url::parse(text).map_err(|cause| format!("not a valid URL: {cause}"))?;
         match url.scheme() {
             "http" | "https" => Ok(Self::Http(url)),
@@ -63,6 +70,7 @@ impl fmt::Display for Location {
             Self::Path(path) => path.display().fmt(out),
             Self::Env(name) => write!(out, "env:{name}"),
             Self::Http(url) => write!(out, "{}{}", url.origin().ascii_serialization(), url.path()),
+            Self::Object(object) => object.fmt(out),
         }
     }
 }

@@ -6,9 +6,11 @@ pub mod http;
 mod location;
 pub mod resolver;
 pub mod retry;
+pub mod store;
 pub mod tls;
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -16,6 +18,7 @@ pub use body::{Body, TooLarge};
 pub use deadline::Deadline;
 pub use location::Location;
 
+use crate::cloud::Session;
 use http::Http;
 use retry::Fault;
 
@@ -24,11 +27,18 @@ use retry::Fault;
 pub struct Sources {
     pub http: Http,
     pub deadline: Deadline,
+    pub session: Arc<Session>,
 }
 
 impl Sources {
+    /// Takes the machine to be on no cloud, until [`Self::session`] is replaced.
     pub fn new(http: Http, deadline: Deadline) -> Self {
-        Self { http, deadline }
+        let session = Arc::new(Session::from_environment(None));
+        Self {
+            http,
+            deadline,
+            session,
+        }
     }
 
     /// One attempt to read `location` from `offset` on, giving up after `idle` of silence.
@@ -49,6 +59,7 @@ impl Sources {
                 let request = self.http.client()?.get(url.clone());
                 Body::download(request, offset, idle).await
             }
+            Location::Object(object) => object.open(self, offset, idle).await,
         }
     }
 
@@ -62,4 +73,10 @@ impl Sources {
         .await
         .with_context(|| format!("cannot read {location}"))
     }
+}
+
+/// A time in the form of RFC 3339, which most APIs use.
+pub(crate) fn timestamp(text: &str) -> Result<SystemTime> {
+    let parsed = time::OffsetDateTime::parse(text, &time::format_description::well_known::Rfc3339);
+    Ok(parsed.context("the server sent an invalid time")?.into())
 }

@@ -1,0 +1,274 @@
+//! The record sets of one Route 53 hosted zone.
+
+use anyhow::{Context, Result, ensure};
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+
+use crate::cloud::aws::{Aws, Call, Service, from_xml};
+use crate::config::values::made_of;
+use crate::source::retry::{Fault, retry};
+use crate::source::{Sources, http};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecordSet {
+    /// With its trailing dot.
+    pub name: String,
+    /// `A`, `TXT` and so on.
+    pub kind: String,
+    /// Zero for an alias, which has no values either.
+    pub ttl: u32,
+    /// As in a zone file, so text is in quotes.
+    pub values: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// Fails the batch if the set exists.
+    Create(RecordSet),
+    Upsert(RecordSet),
+    /// Fails the batch unless the set is exactly this.
+    Delete(RecordSet),
+}
+
+pub struct Route53 {
+    sources: Sources,
+    zone: String,
+}
+
+impl Route53 {
+    pub fn new(sources: &Sources, zone_id: &str) -> Result<Self> {
+        let zone = zone_id.trim_start_matches("/hostedzone/");
+        ensure!(
+            made_of(zone, "", 32),
+            "{zone_id:?} is not a hosted zone's ID"
+        );
+        Ok(Self {
+            sources: sources.clone(),
+            zone: zone.into(),
+        })
+    }
+
+    pub async fn list(&self) -> Result<Vec<RecordSet>> {
+        let what = format!("listing the Route 53 zone {}", self.zone);
+        let (mut sets, mut from) = (Vec::new(), Vec::<(&str, String)>::new());
+        loop {
+            let page: Listing = retry(&what, self.sources.deadline, || async {
+                let mut call = self.call("rrset").await?;
+                let query = Vec::from_iter(from.iter().map(|(name, value)| (*name, &**value)));
+                call.url = http::with_query(call.url, &query);
+                Ok(from_xml(&Aws(&self.sources).fetch(&call).await?)?)
+            })
+            .await
+            .with_context(|| format!("failed {what}"))?;
+            let listed = page.resource_record_sets.resource_record_set;
+            sets.extend(listed.into_iter().map(RecordSet::from));
+            if !page.is_truncated {
+                return Ok(sets);
+            }
+            let next = [
+                ("name", page.next_record_name),
+                ("type", page.next_record_type),
+                ("identifier", page.next_record_identifier),
+            ];
+            let next = Vec::from_iter(next.into_iter().filter_map(|(k, v)| Some((k, v?))));
+            ensure!(next != from, "failed {what}: it repeats a page");
+            from = next;
+        }
+    }
+
+    /// Makes all of the changes or none.
+    pub async fn change(&self, changes: &[Change]) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let change = changes.iter().map(WireChange::from).collect();
+        let body = quick_xml::se::to_string(&ChangeResourceRecordSetsRequest {
+            namespace: "https://route53.amazonaws.com/doc/2013-04-01/",
+            change_batch: Batch {
+                changes: Changes { change },
+            },
+        })?;
+        let what = format!("changing the Route 53 zone {}", self.zone);
+        retry(&what, self.sources.deadline, || async {
+            let mut call = self.call("rrset/").await?;
+            call.method = Method::POST;
+            call.headers
+                .push(("content-type", "application/xml".into()));
+            call.body = body.clone().into();
+            Aws(&self.sources).fetch(&call).await.map(drop)
+        })
+        .await
+        .with_context(|| format!("failed {what}"))
+    }
+
+    async fn call(&self, resource: &str) -> Result<Call, Fault> {
+        let mut call = Aws(&self.sources).call(Service::Route53, None).await?;
+        let path = format!("2013-04-01/hostedzone/{}/{resource}", self.zone);
+        call.url = http::under(&call.url, &path);
+        Ok(call)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listing {
+    resource_record_sets: WireSets,
+    is_truncated: bool,
+    next_record_name: Option<String>,
+    next_record_type: Option<String>,
+    next_record_identifier: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct WireSets {
+    #[serde(default)]
+    resource_record_set: Vec<WireSet>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct WireSet {
+    name: String,
+    r#type: String,
+    #[serde(rename = "TTL", default)]
+    ttl: u32,
+    #[serde(default)]
+    resource_records: Records,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Records {
+    resource_record: Vec<Record>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Record {
+    value: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct ChangeResourceRecordSetsRequest {
+    #[serde(rename = "@xmlns")]
+    namespace: &'static str,
+    change_batch: Batch,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Batch {
+    changes: Changes,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Changes {
+    change: Vec<WireChange>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct WireChange {
+    action: &'static str,
+    resource_record_set: WireSet,
+}
+
+impl From<WireSet> for RecordSet {
+    fn from(set: WireSet) -> Self {
+        let records = set.resource_records.resource_record.into_iter();
+        Self {
+            name: set.name,
+            kind: set.r#type,
+            ttl: set.ttl,
+            values: records.map(|record| record.value).collect(),
+        }
+    }
+}
+
+impl From<&Change> for WireChange {
+    fn from(change: &Change) -> Self {
+        let (action, set) = match change.clone() {
+            Change::Create(set) => ("CREATE", set),
+            Change::Upsert(set) => ("UPSERT", set),
+            Change::Delete(set) => ("DELETE", set),
+        };
+        let resource_record = set
+            .values
+            .into_iter()
+            .map(|value| Record { value })
+            .collect();
+        let resource_record_set = WireSet {
+            name: set.name,
+            r#type: set.kind,
+            ttl: set.ttl,
+            resource_records: Records { resource_record },
+        };
+        Self {
+            action,
+            resource_record_set,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::mock::{Mock, Reply};
+
+    const SET: &str = "<ResourceRecordSet><Name>a.test.</Name><Type>A</Type><TTL>5</TTL>\
+        <ResourceRecords><ResourceRecord><Value>10.0.0.1</Value></ResourceRecord></ResourceRecords>\
+        </ResourceRecordSet>";
+
+    fn set() -> RecordSet {
+        RecordSet {
+            name: "a.test.".into(),
+            kind: "A".into(),
+            ttl: 5,
+            values: vec!["10.0.0.1".into()],
+        }
+    }
+
+    #[tokio::test]
+    async fn a_list_goes_through_every_page() {
+        let mock = Mock::start(|request| {
+            let more = match request.query("name") {
+                None => {
+                    "<IsTruncated>true</IsTruncated><NextRecordName>b.test.</NextRecordName>\
+                    <NextRecordType>A</NextRecordType>"
+                }
+                Some(_) => "<IsTruncated>false</IsTruncated>",
+            };
+            Reply::ok(format!(
+                "<R><ResourceRecordSets>{SET}</ResourceRecordSets>{more}</R>"
+            ))
+        })
+        .await;
+        let zone = Route53::new(&mock.as_aws(), "/hostedzone/Z1").unwrap();
+        assert_eq!(zone.list().await.unwrap(), [set(), set()]);
+        assert_eq!(
+            mock.requests()[1].0.uri(),
+            "/2013-04-01/hostedzone/Z1/rrset?name=b.test.&type=A"
+        );
+    }
+
+    #[tokio::test]
+    async fn a_throttled_change_is_sent_again() {
+        let mut replies = vec![
+            Reply::ok("<ChangeResourceRecordSetsResponse/>"),
+            Reply::status(
+                400,
+                "<ErrorResponse><Error><Code>Throttling</Code></Error></ErrorResponse>",
+            ),
+        ];
+        let mock = Mock::start(move |_| replies.pop().unwrap()).await;
+        let zone = Route53::new(&mock.as_aws(), "Z1").unwrap();
+        zone.change(&[Change::Upsert(set())]).await.unwrap();
+        let sent = &mock.requests()[1];
+        assert!(sent.header("authorization").contains("/us-east-1/route53/"));
+        let batch = format!("<Changes><Change><Action>UPSERT</Action>{SET}</Change></Changes>");
+        assert!(sent.text().contains(&batch), "{}", sent.text());
+    }
+}

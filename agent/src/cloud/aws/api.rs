@@ -1,0 +1,273 @@
+//! Signed calls to AWS, and what their errors mean.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow};
+use aws_credential_types::Credentials;
+use aws_sigv4::http_request::{
+    PayloadChecksumKind, PercentEncodingMode, SignableBody, SignableRequest, SigningSettings,
+    UriPathNormalizationMode, sign,
+};
+use aws_sigv4::sign::v4::SigningParams;
+use bytes::Bytes;
+use reqwest::{Method, Response, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use url::Url;
+
+use super::imds::Imds;
+use super::{Region, Service, credentials};
+use crate::source::retry::Fault;
+use crate::source::{Sources, http};
+
+/// Errors that pass, whatever their status: AWS throttles with a 400.
+const PASSING: [&str; 12] = [
+    "ConditionalRequestConflict",
+    "InternalError",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestTimeTooSkewed",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyUpdates",
+];
+const EXPIRED: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "RequestExpired"];
+const NO_CREDENTIALS: &str = "there are no AWS credentials; set AWS_ACCESS_KEY_ID and \
+    AWS_SECRET_ACCESS_KEY, or run on an instance that has a role";
+
+/// One request, not yet signed.
+#[derive(Clone)]
+pub struct Call {
+    pub service: Service,
+    pub region: Region,
+    pub method: Method,
+    pub url: Url,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: Bytes,
+}
+
+impl Call {
+    /// The call's headers, with those that sign it.
+    fn signed_headers(
+        &self,
+        with: Credentials,
+        at: SystemTime,
+    ) -> Result<Vec<(&'static str, String)>> {
+        let mut settings = SigningSettings::default();
+        if self.service == Service::S3 {
+            settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
+            settings.percent_encoding_mode = PercentEncodingMode::Single;
+            settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
+        }
+        let identity = with.into();
+        let parameters = SigningParams::builder()
+            .identity(&identity)
+            .region(&self.region)
+            .name(self.service.name())
+            .time(at)
+            .settings(settings)
+            .build()?;
+        let digest = ring::digest::digest(&ring::digest::SHA256, &self.body);
+        let request = SignableRequest::new(
+            self.method.as_str(),
+            self.url.as_str(),
+            self.headers.iter().map(|(name, value)| (*name, &**value)),
+            SignableBody::Precomputed(hex::encode(digest)),
+        )?;
+        let (added, _) = sign(request, &parameters.into())?
+            .into_parts()
+            .0
+            .into_parts();
+        let added = added.iter().map(|one| (one.name(), one.value().into()));
+        Ok(self.headers.iter().cloned().chain(added).collect())
+    }
+}
+
+/// A refusal, in AWS's words.
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {status}: {code} {}", .message.escape_debug())]
+pub struct ApiError {
+    pub status: StatusCode,
+    pub code: String,
+    message: String,
+    /// Where S3 says that the bucket really is.
+    pub region: Option<Region>,
+}
+
+impl ApiError {
+    pub fn has_code(error: &anyhow::Error, code: &str) -> bool {
+        error.downcast_ref().is_some_and(|e: &Self| e.code == code)
+    }
+
+    /// Reads the JSON form, and the XML forms of S3, of EC2 and of the other services.
+    fn parse(status: StatusCode, body: &[u8]) -> Self {
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "PascalCase")]
+        struct Reported {
+            #[serde(alias = "__type")]
+            code: String,
+            #[serde(alias = "message")]
+            message: String,
+            region: Option<String>,
+            #[serde(alias = "Errors", alias = "Messages")]
+            error: Vec<Reported>,
+        }
+        let reported = serde_json::from_slice(body).or_else(|_| from_xml(body));
+        let mut reported: Reported = reported.unwrap_or_default();
+        while let Some(inner) = reported.error.pop() {
+            reported = inner;
+        }
+        let code = reported.code.rsplit('#').next().unwrap_or_default();
+        Self {
+            status,
+            code: code.chars().filter(char::is_ascii_graphic).collect(),
+            message: reported.message.chars().take(400).collect(),
+            region: reported.region.and_then(|region| region.parse().ok()),
+        }
+    }
+}
+
+pub fn from_xml<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    quick_xml::de::from_reader(body).context("the server's answer is not in the expected form")
+}
+
+#[derive(Clone, Copy)]
+pub struct Aws<'a>(pub &'a Sources);
+
+impl Aws<'_> {
+    /// The region that the environment names, or else the instance's.
+    pub async fn region(self) -> Result<Option<Region>, Fault> {
+        let session = &self.0.session;
+        let find = async {
+            let named = session.variable("AWS_REGION");
+            let name = match named.or(session.variable("AWS_DEFAULT_REGION")) {
+                Some(name) => Some(name.to_owned()),
+                None => match Imds::new(session)? {
+                    Some(imds) => imds.text("placement/region").await?,
+                    None => None,
+                },
+            };
+            let region = name.map(|name| name.parse().map_err(anyhow::Error::msg));
+            Ok::<_, Fault>(region.transpose()?)
+        };
+        session.aws.region.get_or_try_init(|| find).await.cloned()
+    }
+
+    /// The region that S3 last named for `bucket`.
+    pub fn bucket_region(self, bucket: &str) -> Option<Region> {
+        let known = self.0.session.aws.bucket_regions.lock().ok()?;
+        known.get(bucket).cloned()
+    }
+
+    pub fn remember_bucket_region(self, bucket: &str, region: Region) {
+        if let Ok(mut known) = self.0.session.aws.bucket_regions.lock() {
+            known.insert(bucket.to_owned(), region);
+        }
+    }
+
+    /// A GET of the service's root, for the caller to fill in. `region` defaults to our own.
+    pub async fn call(self, service: Service, region: Option<&Region>) -> Result<Call, Fault> {
+        let region = match region {
+            Some(region) => Some(region.clone()),
+            None => self.region().await?,
+        };
+        let region = region
+            .or_else(|| matches!(service, Service::S3 | Service::Route53).then(Region::fallback))
+            .context("the AWS region is not known; set AWS_REGION")?;
+        let (url, region) = service.endpoint(&self.0.session, &region)?;
+        Ok(Call {
+            service,
+            region,
+            method: Method::GET,
+            url,
+            headers: Vec::new(),
+            body: Bytes::new(),
+        })
+    }
+
+    /// One attempt. A refusal is an [`ApiError`]. With no credentials, S3 is asked anonymously.
+    pub async fn send(self, call: &Call, idle: Duration) -> Result<Response, Fault> {
+        let credentials = credentials::current(&self.0.session).await?;
+        let anonymous = credentials.is_none();
+        let headers = match credentials {
+            Some(credentials) => call.signed_headers(credentials, SystemTime::now())?,
+            None if call.service == Service::S3 => call.headers.clone(),
+            None => return Err(anyhow!(NO_CREDENTIALS).into()),
+        };
+        let client = self.0.http.client()?;
+        let mut request = client.request(call.method.clone(), call.url.clone());
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
+        let response = http::send_body(request, &call.method, call.body.clone(), idle).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let region = http::header(&response, "x-amz-bucket-region");
+        let region = region.and_then(|region| region.parse().ok());
+        let refusal = http::Refusal::read(response).await;
+        let mut error = ApiError::parse(refusal.status, &refusal.body);
+        error.region = region.or(error.region);
+        let expired = EXPIRED.contains(&&*error.code);
+        if expired {
+            self.0.session.aws.credentials.forget().await;
+        }
+        let renewable = expired && self.0.session.variable("AWS_ACCESS_KEY_ID").is_none();
+        let passes = renewable || PASSING.contains(&&*error.code);
+        let cause = match anonymous && refusal.status == StatusCode::FORBIDDEN {
+            true => anyhow!(error).context(NO_CREDENTIALS),
+            false => anyhow!(error),
+        };
+        Err(refusal.fault(cause, passes))
+    }
+
+    /// One attempt, for an answer that is small.
+    pub async fn fetch(self, call: &Call) -> Result<Vec<u8>, Fault> {
+        http::small_body(self.send(call, http::IDLE).await?).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The example "GET Object" of the S3 reference's page on signing in headers.
+    #[test]
+    fn the_signature_is_that_of_the_documented_example() {
+        let call = Call {
+            service: Service::S3,
+            region: Region::fallback(),
+            method: Method::GET,
+            url: "https://examplebucket.s3.amazonaws.com/test.txt"
+                .parse()
+                .unwrap(),
+            headers: vec![("range", "bytes=0-9".into())],
+            body: Bytes::new(),
+        };
+        let secret = "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY";
+        let keys = Credentials::new("AKIAIOSFODNN7EXAMPLE", secret, None, None, "test");
+        let at = crate::source::timestamp("2013-05-24T00:00:00Z").unwrap();
+        let headers = call.signed_headers(keys, at).unwrap();
+        let (_, signed) = headers.iter().find(|h| h.0 == "authorization").unwrap();
+        let expected = "f0e8bdb87c964420e857bd35b5d6ed310bd44f0170aba48dd91039c6036bdb41";
+        assert!(signed.ends_with(expected), "{signed}");
+    }
+
+    #[test]
+    fn every_form_of_error_gives_its_code_and_message() {
+        let inner = "<Error><Code>A</Code><Message>m</Message></Error>";
+        for body in [
+            inner.to_owned(),
+            format!("<ErrorResponse>{inner}<RequestId>1</RequestId></ErrorResponse>"),
+            format!("<Response><Errors>{inner}</Errors></Response>"),
+            r#"{"__type":"com.amazon#A","message":"m"}"#.to_owned(),
+        ] {
+            let error = ApiError::parse(StatusCode::BAD_REQUEST, body.as_bytes());
+            assert_eq!((&*error.code, &*error.message), ("A", "m"), "{body}");
+        }
+    }
+}

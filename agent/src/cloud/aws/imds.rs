@@ -1,0 +1,84 @@
+//! The instance metadata service, version 2.
+
+use anyhow::{Result, anyhow};
+use futures_util::FutureExt;
+use reqwest::{Method, StatusCode};
+use url::Url;
+
+use crate::cloud::expiring::Lease;
+use crate::cloud::metadata::{self, Address};
+use crate::cloud::{Cloud, Session};
+use crate::source::http::{self, Refused};
+use crate::source::retry::Fault;
+
+const ADDRESS: Address = Address {
+    cloud: Cloud::Aws,
+    variable: "AWS_EC2_METADATA_SERVICE_ENDPOINT",
+    defaults: &["http://169.254.169.254", "http://[fd00:ec2::254]"],
+};
+const TOKEN_SECONDS: u32 = 21_600;
+
+/// A session token, and the address that gave it.
+#[derive(Clone)]
+pub struct Token {
+    base: Url,
+    secret: String,
+}
+
+pub struct Imds<'a> {
+    session: &'a Session,
+    candidates: Vec<Url>,
+}
+
+impl<'a> Imds<'a> {
+    /// `None` if there is no service that may be asked.
+    pub fn new(session: &'a Session) -> Result<Option<Self>> {
+        let disabled = session.variable("AWS_EC2_METADATA_DISABLED");
+        let disabled = disabled.is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let candidates = ADDRESS.candidates(session)?;
+        let usable = !disabled && !candidates.is_empty();
+        Ok(usable.then_some(Self {
+            session,
+            candidates,
+        }))
+    }
+
+    /// What is at `path` under `/latest`, or `None` if the instance has no such thing.
+    pub async fn bytes(&self, path: &str) -> Result<Option<Vec<u8>>, Fault> {
+        let cached = &self.session.aws.metadata_token;
+        let token = cached.get(self.new_token()).await?;
+        let url = http::under(&token.base, &format!("latest/{path}"));
+        let request = self.session.metadata.request(Method::GET, url)?;
+        match metadata::optional(request.header("x-aws-ec2-metadata-token", token.secret)).await {
+            Err(Fault::Permanent(cause)) if Refused::is(&cause, StatusCode::UNAUTHORIZED) => {
+                cached.forget().await;
+                Err(Fault::transient(anyhow!("the metadata token has expired")))
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub async fn text(&self, path: &str) -> Result<Option<String>, Fault> {
+        let bytes = self.bytes(&format!("meta-data/{path}")).await?;
+        Ok(bytes.as_deref().map(metadata::text))
+    }
+
+    /// Asks on both address families at once, since an instance may have only one.
+    async fn new_token(&self) -> Result<Lease<Token>, Fault> {
+        let ask = async |base: Url| {
+            let url = http::under(&base, "latest/api/token");
+            let request = self.session.metadata.request(Method::PUT, url)?;
+            let request = request
+                .header("x-aws-ec2-metadata-token-ttl-seconds", TOKEN_SECONDS)
+                .header(reqwest::header::CONTENT_LENGTH, 0);
+            let secret = metadata::required(metadata::optional(request).await?, "token")?;
+            let secret = metadata::text(&secret);
+            Ok::<_, Fault>(Lease::lasting(Token { base, secret }, TOKEN_SECONDS))
+        };
+        let mut attempts = Vec::new();
+        for base in &self.candidates {
+            attempts.push(ask(base.clone()).boxed());
+        }
+        Ok(futures_util::future::select_ok(attempts).await?.0)
+    }
+}

@@ -1,0 +1,23 @@
+//! Amazon Web Services.
+
+mod api;
+mod credentials;
+mod endpoint;
+mod imds;
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+pub use api::{ApiError, Aws, Call, from_xml};
+pub use endpoint::{Region, Service};
+
+use super::expiring::Expiring;
+
+/// What a session remembers of AWS.
+#[derive(Default)]
+pub struct Cache {
+    metadata_token: Expiring<imds::Token>,
+    credentials: Expiring<aws_credential_types::Credentials>,
+    region: tokio::sync::OnceCell<Option<Region>>,
+    bucket_regions: Mutex<BTreeMap<String, Region>>,
+}

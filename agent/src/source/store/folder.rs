@@ -1,0 +1,198 @@
+//! A folder as a store.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::fs;
+use tokio::io::AsyncRead;
+
+use super::{Attempt, Backend, Entry, Missing, Overwrite, Page, Parts};
+use crate::source::retry::Fault;
+use crate::source::{Body, Sources};
+
+/// Starts the name of a file that is not yet whole.
+const UNFINISHED: &str = ".nodeboot-unfinished-";
+
+pub struct Folder(pub PathBuf);
+
+impl Folder {
+    async fn write(
+        &self,
+        key: &str,
+        content: impl AsyncRead + Unpin,
+        overwrite: Overwrite,
+    ) -> io::Result<()> {
+        let path = self.0.join(key);
+        let parent = path.parent().unwrap_or(&self.0);
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(parent)
+            .await?;
+        let staged = Staged(parent.join(format!("{UNFINISHED}{:016x}", fastrand::u64(..))));
+        let mut options = fs::File::options();
+        let mut file = options
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&staged.0)
+            .await?;
+        let mut content = tokio::io::BufReader::with_capacity(1 << 20, content);
+        tokio::io::copy_buf(&mut content, &mut file).await?;
+        file.sync_all().await?;
+        match overwrite {
+            Overwrite::Allowed => fs::rename(&staged.0, &path).await?,
+            // A link fails if the name is taken, also on NFS.
+            Overwrite::Never => match fs::hard_link(&staged.0, &path).await {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                outcome => outcome?,
+            },
+        }
+        fs::File::open(parent).await?.sync_all().await
+    }
+}
+
+/// Removes its file, also when a write is cancelled.
+struct Staged(PathBuf);
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+fn walk(folder: &Path, above: &str, prefix: &str, found: &mut Vec<Entry>) -> io::Result<()> {
+    let children = match std::fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        children => children?,
+    };
+    for child in children {
+        let child = child?;
+        let own = child.file_name().to_string_lossy().into_owned();
+        let name = format!("{above}{own}");
+        let wanted = name.starts_with(prefix) && !own.starts_with(UNFINISHED);
+        if child.file_type()?.is_dir() {
+            let above = format!("{name}/");
+            if wanted || prefix.starts_with(&above) {
+                walk(&child.path(), &above, prefix, found)?;
+            }
+        } else if wanted {
+            let metadata = child.metadata()?;
+            let (size, modified) = (metadata.len(), metadata.modified()?);
+            found.push(Entry {
+                name,
+                size,
+                modified,
+            });
+        }
+    }
+    Ok(())
+}
+
+fn fault(error: io::Error) -> Fault {
+    match error.kind() {
+        ErrorKind::NotFound => Fault::permanent(Missing),
+        _ => Fault::permanent(error),
+    }
+}
+
+impl Backend for Folder {
+    fn open<'a>(&'a self, _: &'a Sources, key: &'a str, _: u64, _: Duration) -> Attempt<'a, Body> {
+        Box::pin(async move {
+            fs::File::open(self.0.join(key))
+                .await
+                .map(Body::reader)
+                .map_err(fault)
+        })
+    }
+
+    fn put<'a>(
+        &'a self,
+        _: &'a Sources,
+        key: &'a str,
+        bytes: Bytes,
+        overwrite: Overwrite,
+    ) -> Attempt<'a, ()> {
+        Box::pin(async move {
+            self.write(key, &*bytes, overwrite)
+                .await
+                .map_err(Fault::permanent)
+        })
+    }
+
+    fn put_large<'a>(
+        &'a self,
+        _: &'a Sources,
+        key: &'a str,
+        parts: Parts,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { Ok(self.write(key, parts.file, Overwrite::Allowed).await?) })
+    }
+
+    fn list<'a>(
+        &'a self,
+        _: &'a Sources,
+        prefix: &'a str,
+        _: Option<&'a str>,
+    ) -> Attempt<'a, Page> {
+        Box::pin(async move {
+            let mut entries = Vec::new();
+            walk(&self.0, "", prefix, &mut entries).map_err(Fault::permanent)?;
+            Ok(Page {
+                entries,
+                next: None,
+            })
+        })
+    }
+
+    fn delete<'a>(&'a self, _: &'a Sources, key: &'a str) -> Attempt<'a, ()> {
+        Box::pin(async move { fs::remove_file(self.0.join(key)).await.map_err(fault) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::cloud::mock::sources;
+    use crate::source::Location;
+    use crate::source::store::Store;
+
+    fn store() -> (tempfile::TempDir, Store) {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Location::Path(folder.path().join("store"));
+        (folder, Store::new(&sources(&[]), &root).unwrap())
+    }
+
+    #[tokio::test]
+    async fn objects_are_written_listed_read_and_deleted() {
+        let (folder, store) = store();
+        assert_eq!(store.list("").await.unwrap(), []);
+        let (large, copy) = (folder.path().join("large"), folder.path().join("copy"));
+        std::fs::write(&large, vec![7; 9 << 20]).unwrap();
+        store.put_file("a/2", &large).await.unwrap();
+        store.put("a/1", "one").await.unwrap();
+        store.put("b", "other").await.unwrap();
+
+        let listed = store.list("a/").await.unwrap();
+        let listed: Vec<_> = listed.iter().map(|e| (&*e.name, e.size)).collect();
+        assert_eq!(listed, [("a/1", 3), ("a/2", 9 << 20)]);
+        store.get_file("a/2", &copy).await.unwrap();
+        assert!(std::fs::read(copy).unwrap() == std::fs::read(large).unwrap());
+
+        store.delete("a/1").await.unwrap();
+        store.delete("a/1").await.unwrap();
+        assert_eq!(store.get("a/1", 9).await.unwrap(), None);
+        assert!(store.put("../outside", "x").await.is_err());
+    }
+
+    #[tokio::test]
+    async fn racing_claimants_all_learn_of_the_same_winner() {
+        let (_folder, store) = store();
+        let claims = (0..8).map(|n| store.put_if_absent("claim", vec![n]));
+        let held = futures_util::future::try_join_all(claims).await.unwrap();
+        assert!(held.iter().all(|bytes| *bytes == held[0]), "{held:?}");
+    }
+}

@@ -1,0 +1,250 @@
+//! Named objects under one prefix of a bucket, or in a folder.
+
+mod folder;
+mod object;
+mod s3;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+pub use object::Object;
+
+use super::retry::{Fault, retry};
+use super::{Body, Location, Sources, http};
+
+/// How much of a file is in memory, and is sent again after a failure.
+const PART: u64 = 8 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// Relative to the store.
+    pub name: String,
+    pub size: u64,
+    pub modified: SystemTime,
+}
+
+/// The store is there, and the object is not.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no such object")]
+pub struct Missing;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Overwrite {
+    Allowed,
+    /// A write that finds the object there changes nothing, and is no error.
+    Never,
+}
+
+struct Page {
+    entries: Vec<Entry>,
+    next: Option<String>,
+}
+
+type Attempt<'a, T> = BoxFuture<'a, Result<T, Fault>>;
+
+/// One kind of store. Keys are whole, and an absent object is a [`Missing`] error.
+trait Backend: Send + Sync {
+    fn open<'a>(
+        &'a self,
+        via: &'a Sources,
+        key: &'a str,
+        offset: u64,
+        idle: Duration,
+    ) -> Attempt<'a, Body>;
+
+    fn put<'a>(
+        &'a self,
+        via: &'a Sources,
+        key: &'a str,
+        bytes: Bytes,
+        overwrite: Overwrite,
+    ) -> Attempt<'a, ()>;
+
+    /// Sends a file of more than one [`PART`], retrying each part by itself.
+    fn put_large<'a>(
+        &'a self,
+        via: &'a Sources,
+        key: &'a str,
+        file: Parts,
+    ) -> BoxFuture<'a, Result<()>>;
+
+    fn list<'a>(
+        &'a self,
+        via: &'a Sources,
+        prefix: &'a str,
+        from: Option<&'a str>,
+    ) -> Attempt<'a, Page>;
+
+    fn delete<'a>(&'a self, via: &'a Sources, key: &'a str) -> Attempt<'a, ()>;
+}
+
+/// A file, read one [`PART`] at a time.
+struct Parts {
+    file: tokio::fs::File,
+    size: u64,
+}
+
+impl Parts {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        let mut part = Vec::with_capacity(self.size.min(PART) as usize);
+        (&mut self.file).take(PART).read_to_end(&mut part).await?;
+        Ok((!part.is_empty()).then(|| part.into()))
+    }
+}
+
+/// Every method retries until the deadline of its [`Sources`]. Every write is all or nothing.
+#[derive(Clone)]
+pub struct Store {
+    sources: Sources,
+    root: Location,
+    /// Empty, or ends with a slash.
+    prefix: String,
+    backend: Arc<dyn Backend>,
+}
+
+impl Store {
+    pub fn new(sources: &Sources, root: &Location) -> Result<Self> {
+        let (backend, prefix): (Box<dyn Backend>, _) = match root {
+            Location::Path(path) => (Box::new(folder::Folder(path.clone())), ""),
+            Location::Object(object) => (object.backend()?, object.key.trim_end_matches('/')),
+            _ => bail!("{root} cannot be a store; use a folder or a bucket"),
+        };
+        let slash = if prefix.is_empty() { "" } else { "/" };
+        Ok(Self {
+            sources: sources.clone(),
+            root: root.clone(),
+            prefix: format!("{prefix}{slash}"),
+            backend: backend.into(),
+        })
+    }
+
+    /// A small object, or `None` if the store answers that there is none.
+    pub async fn get(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>> {
+        let key = self.key(name)?;
+        let read = self.retried("reading", name, || async {
+            self.open(&key).await?.collect(limit).await
+        });
+        unless_missing(read.await)
+    }
+
+    /// Streams an object into a file that only its owner can read, and gives its size.
+    pub async fn get_file(&self, name: &str, path: &Path) -> Result<u64> {
+        let key = self.key(name)?;
+        let unwritable = || format!("cannot write {}", path.display());
+        self.retried("downloading", name, || async {
+            let mut body = self.open(&key).await?;
+            let mut options = tokio::fs::File::options();
+            options.write(true).create(true).truncate(true).mode(0o600);
+            let mut file = options.open(path).await.with_context(unwritable)?;
+            let mut size = 0;
+            while let Some(chunk) = body.chunk().await? {
+                file.write_all(&chunk).await.with_context(unwritable)?;
+                size += chunk.len() as u64;
+            }
+            file.flush().await.with_context(unwritable)?;
+            file.sync_all().await.with_context(unwritable)?;
+            Ok(size)
+        })
+        .await
+    }
+
+    pub async fn put(&self, name: &str, bytes: impl Into<Bytes>) -> Result<()> {
+        self.write(name, bytes.into(), Overwrite::Allowed).await
+    }
+
+    /// Writes a small object unless it exists, and gives what it holds afterwards. The caller won
+    /// if those are its own bytes, which stays true when a reply is lost or the call is repeated.
+    pub async fn put_if_absent(&self, name: &str, bytes: impl Into<Bytes>) -> Result<Vec<u8>> {
+        // Reading first also protects an object on a store that ignores the condition.
+        if let Some(held) = self.get(name, PART as usize).await? {
+            return Ok(held);
+        }
+        self.write(name, bytes.into(), Overwrite::Never).await?;
+        let held = self.get(name, PART as usize).await?;
+        held.with_context(|| format!("{name} vanished from {} after it was written", self.root))
+    }
+
+    pub async fn put_file(&self, name: &str, path: &Path) -> Result<()> {
+        let unreadable = || format!("cannot read {}", path.display());
+        let file = tokio::fs::File::open(path).await.with_context(unreadable)?;
+        let size = file.metadata().await.with_context(unreadable)?.len();
+        let mut parts = Parts { file, size };
+        if size <= PART {
+            let whole = parts.next().await.with_context(unreadable)?;
+            return self.put(name, whole.unwrap_or_default()).await;
+        }
+        let key = self.key(name)?;
+        let sent = self.backend.put_large(&self.sources, &key, parts).await;
+        sent.with_context(|| format!("failed writing {name} in {}", self.root))
+    }
+
+    /// Every object whose name starts with `prefix`, in order of name.
+    pub async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
+        object::check_key(prefix).map_err(anyhow::Error::msg)?;
+        let start = format!("{}{prefix}", self.prefix);
+        let (mut entries, mut from) = (Vec::new(), None);
+        loop {
+            let ask = || self.backend.list(&self.sources, &start, from.as_deref());
+            let page = self.retried("listing", &format!("{prefix}*"), ask).await?;
+            entries.extend(page.entries.into_iter().filter_map(|entry| {
+                let name = entry.name.strip_prefix(&self.prefix)?.to_owned();
+                // Consoles make an empty object to stand for a folder.
+                (!entry.name.ends_with('/')).then_some(Entry { name, ..entry })
+            }));
+            let Some(next) = page.next.filter(|next| !next.is_empty()) else {
+                entries.sort_by(|a, b| a.name.cmp(&b.name));
+                return Ok(entries);
+            };
+            ensure!(from.as_ref() != Some(&next), "{} repeats a page", self.root);
+            from = Some(next);
+        }
+    }
+
+    /// Succeeds also if there is no such object.
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        let key = self.key(name)?;
+        let ask = || self.backend.delete(&self.sources, &key);
+        unless_missing(self.retried("deleting", name, ask).await).map(drop)
+    }
+
+    async fn open(&self, key: &str) -> Result<Body, Fault> {
+        self.backend.open(&self.sources, key, 0, http::IDLE).await
+    }
+
+    async fn write(&self, name: &str, bytes: Bytes, overwrite: Overwrite) -> Result<()> {
+        let key = self.key(name)?;
+        let ask = || {
+            self.backend
+                .put(&self.sources, &key, bytes.clone(), overwrite)
+        };
+        self.retried("writing", name, ask).await
+    }
+
+    fn key(&self, name: &str) -> Result<String> {
+        ensure!(!name.is_empty(), "an object's name cannot be empty");
+        object::check_key(name).map_err(anyhow::Error::msg)?;
+        Ok(format!("{}{name}", self.prefix))
+    }
+
+    async fn retried<T, F>(&self, doing: &str, name: &str, attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let what = format!("{doing} {name} in {}", self.root);
+        let outcome = retry(&what, self.sources.deadline, attempt).await;
+        outcome.with_context(|| format!("failed {what}"))
+    }
+}
+
+fn unless_missing<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.is::<Missing>() => Ok(None),
+        other => other.map(Some),
+    }
+}

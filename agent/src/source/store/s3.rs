@@ -1,0 +1,455 @@
+//! Amazon S3, and stores that speak its protocol.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use reqwest::{Method, Response};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use super::{Attempt, Backend, Entry, Missing, Object, Overwrite, Page, Parts};
+use crate::cloud::aws::{ApiError, Aws, Region, Service, from_xml};
+use crate::config::values::HttpUrl;
+use crate::source::retry::{Fault, retry};
+use crate::source::{Body, Sources, http, timestamp};
+
+type Headers = Vec<(&'static str, String)>;
+
+pub struct Bucket {
+    name: String,
+    region: Option<Region>,
+    endpoint: Option<Url>,
+    /// What asks for server-side encryption of a new object.
+    encryption: Headers,
+}
+
+#[derive(Default)]
+struct Request<'a> {
+    method: Method,
+    key: &'a str,
+    query: &'a [(&'a str, &'a str)],
+    headers: Headers,
+    body: Bytes,
+}
+
+impl Bucket {
+    pub fn new(object: &Object) -> Result<Self> {
+        const KIND: &str = "x-amz-server-side-encryption";
+        const KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
+        let encryption = match (object.option("sse"), object.option("kmsKeyId")) {
+            (None, None) => vec![],
+            (Some(kind @ ("AES256" | "aws:kms")), None) => vec![(KIND, kind.into())],
+            (None | Some("aws:kms"), Some(key)) => {
+                vec![(KIND, "aws:kms".into()), (KEY, key.into())]
+            }
+            _ => bail!("`sse` is `AES256` or `aws:kms`, and `kmsKeyId` goes only with the latter"),
+        };
+        let region = object.option("region").map(str::parse).transpose();
+        let endpoint = object
+            .option("endpoint")
+            .map(str::parse::<HttpUrl>)
+            .transpose();
+        Ok(Self {
+            name: object.bucket.clone(),
+            region: region.map_err(anyhow::Error::msg)?,
+            endpoint: endpoint.map_err(anyhow::Error::msg)?.map(|url| url.0),
+            encryption,
+        })
+    }
+
+    /// The bucket's URL at one of AWS's own hosts.
+    fn hosted(&self, mut service: Url) -> Result<Url> {
+        // The wildcard certificate covers one label, and old buckets' names are no labels at all.
+        if self
+            .name
+            .contains(|c: char| c == '.' || c == '_' || c.is_uppercase())
+        {
+            return Ok(http::under(&service, &self.name));
+        }
+        let host = format!("{}.{}", self.name, service.host_str().unwrap_or_default());
+        service.set_host(Some(&host))?;
+        Ok(service)
+    }
+
+    /// One attempt, and one more at once if the answer is that the bucket is in another region.
+    async fn send(
+        &self,
+        via: &Sources,
+        request: Request<'_>,
+        idle: Duration,
+    ) -> Result<Response, Fault> {
+        let aws = Aws(via);
+        let custom = self
+            .endpoint
+            .clone()
+            .or(Service::S3.overridden(&via.session)?);
+        let mut redirected = false;
+        loop {
+            let region = aws.bucket_region(&self.name).or(self.region.clone());
+            let mut call = aws.call(Service::S3, region.as_ref()).await?;
+            let bucket = match &custom {
+                Some(endpoint) => http::under(endpoint, &self.name),
+                None => self.hosted(call.url)?,
+            };
+            let url = match request.key {
+                "" => bucket,
+                key => http::under(&bucket, key),
+            };
+            call.url = http::with_query(url, request.query);
+            call.method = request.method.clone();
+            call.headers = request.headers.clone();
+            call.body = request.body.clone();
+            let cause = match aws.send(&call, idle).await {
+                Err(Fault::Permanent(cause)) => cause,
+                outcome => return outcome,
+            };
+            let named = cause
+                .downcast_ref()
+                .and_then(|e: &ApiError| e.region.clone());
+            match named.filter(|named| *named != call.region && !redirected) {
+                Some(region) => aws.remember_bucket_region(&self.name, region),
+                None if ApiError::has_code(&cause, "NoSuchKey") => {
+                    return Err(Fault::permanent(Missing));
+                }
+                None => return Err(cause.into()),
+            }
+            redirected = true;
+        }
+    }
+
+    async fn fetch(&self, via: &Sources, request: Request<'_>) -> Result<Vec<u8>, Fault> {
+        http::small_body(self.send(via, request, http::IDLE).await?).await
+    }
+
+    async fn begin_upload(&self, via: &Sources, key: &str) -> Result<String, Fault> {
+        #[derive(Deserialize)]
+        struct Begun {
+            #[serde(rename = "UploadId")]
+            id: String,
+        }
+        let request = Request {
+            method: Method::POST,
+            key,
+            query: &[("uploads", "")],
+            headers: self.encryption.clone(),
+            ..Request::default()
+        };
+        Ok(from_xml::<Begun>(&self.fetch(via, request).await?)?.id)
+    }
+
+    async fn upload(&self, via: &Sources, key: &str, id: &str, mut file: Parts) -> Result<()> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Part {
+            part_number: usize,
+            e_tag: String,
+        }
+        #[derive(Serialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct CompleteMultipartUpload {
+            part: Vec<Part>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Completed {
+            code: Option<String>,
+        }
+        let what = format!("uploading {key}");
+        let mut sent = Vec::new();
+        while let Some(body) = file.next().await? {
+            let part_number = sent.len() + 1;
+            let query = [("partNumber", &*part_number.to_string()), ("uploadId", id)];
+            let response = retry(&what, via.deadline, || {
+                let request = Request {
+                    method: Method::PUT,
+                    key,
+                    query: &query,
+                    body: body.clone(),
+                    ..Request::default()
+                };
+                self.send(via, request, http::IDLE)
+            })
+            .await?;
+            let e_tag = http::header(&response, "etag").context("the store gave a part no ETag")?;
+            sent.push(Part {
+                part_number,
+                e_tag: e_tag.into(),
+            });
+        }
+        let body = Bytes::from(quick_xml::se::to_string(&CompleteMultipartUpload {
+            part: sent,
+        })?);
+        let query = [("uploadId", id)];
+        retry(&what, via.deadline, || async {
+            let request = Request {
+                method: Method::POST,
+                key,
+                query: &query,
+                body: body.clone(),
+                ..Request::default()
+            };
+            // S3 sends its 200 before it joins the parts, so the body may still be an error.
+            match from_xml::<Completed>(&self.fetch(via, request).await?)?.code {
+                Some(code) => Err(Fault::transient(anyhow!("the store answered {code:?}"))),
+                None => Ok(()),
+            }
+        })
+        .await
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listing {
+    is_truncated: bool,
+    next_continuation_token: Option<String>,
+    #[serde(default)]
+    contents: Vec<Listed>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listed {
+    key: String,
+    size: u64,
+    last_modified: String,
+}
+
+impl Backend for Bucket {
+    fn open<'a>(
+        &'a self,
+        via: &'a Sources,
+        key: &'a str,
+        offset: u64,
+        idle: Duration,
+    ) -> Attempt<'a, Body> {
+        Box::pin(async move {
+            let headers =
+                Vec::from_iter((offset > 0).then(|| ("range", format!("bytes={offset}-"))));
+            let request = Request {
+                key,
+                headers,
+                ..Request::default()
+            };
+            Body::response(self.send(via, request, idle).await?, idle)
+        })
+    }
+
+    fn put<'a>(
+        &'a self,
+        via: &'a Sources,
+        key: &'a str,
+        body: Bytes,
+        overwrite: Overwrite,
+    ) -> Attempt<'a, ()> {
+        Box::pin(async move {
+            let mut headers = self.encryption.clone();
+            headers.extend((overwrite == Overwrite::Never).then(|| ("if-none-match", "*".into())));
+            let request = Request {
+                method: Method::PUT,
+                key,
+                query: &[],
+                headers,
+                body,
+            };
+            match self.fetch(via, request).await {
+                Err(Fault::Permanent(cause))
+                    if ApiError::has_code(&cause, "PreconditionFailed") =>
+                {
+                    Ok(())
+                }
+                outcome => outcome.map(drop),
+            }
+        })
+    }
+
+    fn put_large<'a>(
+        &'a self,
+        via: &'a Sources,
+        key: &'a str,
+        file: Parts,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let what = format!("uploading {key}");
+            let id = retry(&what, via.deadline, || self.begin_upload(via, key)).await?;
+            let outcome = self.upload(via, key, &id, file).await;
+            if outcome.is_err() {
+                // Parts are billed until their upload is ended.
+                let query = [("uploadId", &*id)];
+                let abort = Request {
+                    method: Method::DELETE,
+                    key,
+                    query: &query,
+                    ..Request::default()
+                };
+                let _ = self.fetch(via, abort).await;
+            }
+            outcome
+        })
+    }
+
+    fn list<'a>(
+        &'a self,
+        via: &'a Sources,
+        prefix: &'a str,
+        from: Option<&'a str>,
+    ) -> Attempt<'a, Page> {
+        Box::pin(async move {
+            let mut query = vec![("list-type", "2"), ("prefix", prefix)];
+            query.extend(from.map(|token| ("continuation-token", token)));
+            let request = Request {
+                query: &query,
+                ..Request::default()
+            };
+            let listing: Listing = from_xml(&self.fetch(via, request).await?)?;
+            let entry = |listed: Listed| {
+                let modified = timestamp(&listed.last_modified)?;
+                Ok(Entry {
+                    name: listed.key,
+                    size: listed.size,
+                    modified,
+                })
+            };
+            let next = listing.next_continuation_token;
+            let next = listing
+                .is_truncated
+                .then(|| next.context("the store cut its list short"));
+            Ok(Page {
+                entries: listing
+                    .contents
+                    .into_iter()
+                    .map(entry)
+                    .collect::<Result<_>>()?,
+                next: next.transpose()?,
+            })
+        })
+    }
+
+    fn delete<'a>(&'a self, via: &'a Sources, key: &'a str) -> Attempt<'a, ()> {
+        let request = Request {
+            method: Method::DELETE,
+            key,
+            ..Request::default()
+        };
+        Box::pin(async move { self.fetch(via, request).await.map(drop) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::mock::{Mock, Reply};
+    use crate::source::store::Store;
+
+    fn store(mock: &Mock, root: &str) -> Store {
+        Store::new(&mock.as_aws(), &root.parse().unwrap()).unwrap()
+    }
+
+    fn error(status: u16, code: &str) -> Reply {
+        Reply::status(status, format!("<Error><Code>{code}</Code></Error>"))
+    }
+
+    #[test]
+    fn a_bucket_with_dots_is_addressed_by_path() {
+        let at = |text| {
+            let bucket = Bucket::new(&Object::parse(text).unwrap().unwrap()).unwrap();
+            bucket.hosted("https://s3.test".parse().unwrap()).unwrap()
+        };
+        assert_eq!(at("s3://a-b").as_str(), "https://a-b.s3.test/");
+        assert_eq!(at("s3://a.b").as_str(), "https://s3.test/a.b");
+    }
+
+    #[tokio::test]
+    async fn the_region_of_a_bucket_is_learned_once() {
+        let mock = Mock::start(|request| {
+            match request.header("authorization").contains("/ap-south-1/s3/") {
+                true => Reply::ok("data"),
+                false => {
+                    error(301, "PermanentRedirect").header("x-amz-bucket-region", "ap-south-1")
+                }
+            }
+        })
+        .await;
+        let store = store(&mock, "s3://b/p");
+        for _ in 0..2 {
+            assert_eq!(store.get("a b+", 9).await.unwrap().unwrap(), b"data");
+        }
+        assert_eq!(mock.lines(), ["GET /b/p/a%20b%2B"; 3]);
+    }
+
+    #[tokio::test]
+    async fn only_a_missing_key_counts_as_absent() {
+        let mock = Mock::start(|request| match request.line().as_str() {
+            "GET /b/key" => error(404, "NoSuchKey"),
+            "GET /b/denied" => error(403, "AccessDenied"),
+            _ => error(404, "NoSuchBucket"),
+        })
+        .await;
+        assert_eq!(store(&mock, "s3://b").get("key", 9).await.unwrap(), None);
+        assert!(store(&mock, "s3://b").get("denied", 9).await.is_err());
+        assert!(store(&mock, "s3://typo").get("key", 9).await.is_err());
+    }
+
+    #[tokio::test]
+    async fn a_claim_whose_reply_was_lost_is_still_won() {
+        let mut held = None;
+        let mock = Mock::start(move |request| match (request.line().as_str(), &held) {
+            ("GET /b/claim", None) => error(404, "NoSuchKey"),
+            ("GET /b/claim", Some(text)) => Reply::ok(String::clone(text)),
+            (_, Some(_)) => error(412, "PreconditionFailed"),
+            (_, None) => {
+                held = Some(request.text());
+                error(500, "InternalError")
+            }
+        })
+        .await;
+        let store = store(&mock, "s3://b?kmsKeyId=k");
+        assert_eq!(store.put_if_absent("claim", "me").await.unwrap(), b"me");
+        assert_eq!(store.put_if_absent("claim", "you").await.unwrap(), b"me");
+        let put = &mock.requests()[1];
+        assert_eq!(put.header("if-none-match"), "*");
+        assert_eq!(put.header("x-amz-server-side-encryption"), "aws:kms");
+    }
+
+    #[tokio::test]
+    async fn a_list_goes_through_every_page() {
+        let mock = Mock::start(|request| {
+            let (key, more) = match request.query("continuation-token").as_deref() {
+                None => ("p/1", "true</IsTruncated><NextContinuationToken>a+b=</NextContinuationToken>"),
+                Some("a+b=") => ("p/2&amp;", "false</IsTruncated>"),
+                Some(_) => return error(400, "InvalidArgument"),
+            };
+            Reply::ok(format!(
+                "<ListBucketResult><IsTruncated>{more}<Contents><Key>{key}</Key><Size>1</Size>\
+                 <LastModified>2020-01-01T00:00:00.000Z</LastModified></Contents></ListBucketResult>"
+            ))
+        })
+        .await;
+        let listed = store(&mock, "s3://b/p/").list("").await.unwrap();
+        assert_eq!(Vec::from_iter(listed.iter().map(|e| &e.name)), ["1", "2&"]);
+    }
+
+    #[tokio::test]
+    async fn a_failed_upload_is_aborted() {
+        let mock = Mock::start(|request| match request.query("partNumber").as_deref() {
+            Some("1") => Reply::ok("").header("etag", "\"1\""),
+            Some(_) => error(403, "AccessDenied"),
+            None => Reply::ok("<Result><UploadId>u</UploadId></Result>"),
+        })
+        .await;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(9 << 20).unwrap();
+        assert!(
+            store(&mock, "s3://b")
+                .put_file("k", file.path())
+                .await
+                .is_err()
+        );
+        assert_eq!(
+            mock.lines(),
+            ["POST /b/k", "PUT /b/k", "PUT /b/k", "DELETE /b/k"]
+        );
+    }
+}
