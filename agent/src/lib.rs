@@ -8,6 +8,7 @@ mod cli;
 pub mod clients;
 pub mod cloud;
 pub mod config;
+pub mod daemon;
 pub mod engine;
 pub mod facts;
 pub mod host;

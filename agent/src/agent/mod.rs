@@ -12,6 +12,7 @@ use crate::config::{Document, Findings, Problems, at};
 use crate::engine::report::Report;
 use crate::engine::{Engine, Options};
 use crate::facts::Facts;
+use crate::host::etcd_disk::EtcdDisk;
 use crate::host::lock::RunLock;
 use crate::host::{self, Root, capabilities};
 use crate::model::{self, Resources};
@@ -34,6 +35,10 @@ impl Agent {
         let mut facts = host::facts::gather(&self.root)?;
         if loaded.config.runs_daemon() {
             facts.agent = host::facts::agent_binary(&self.root)?;
+            facts.roster = host::saved::roster(&self.root)?.members;
+        }
+        if loaded.config.runs_etcd() {
+            facts.seat = EtcdDisk::new(&self.root, &loaded.config.etcd)?.runnable_seat();
         }
         match &self.facts {
             Some(overrides) => Ok(facts.overridden_by(overrides)?),

@@ -1,6 +1,9 @@
 //! The command line: one short file per command, which parses flags, calls the library and prints.
 
 mod apply;
+mod balance;
+mod daemon;
+mod etcd;
 mod flags;
 mod lock;
 mod output;
@@ -40,6 +43,13 @@ enum Command {
     Validate,
     /// Turn the config's versions into URLs and hashes
     Lock(lock::Args),
+    /// Run the service that finds the control plane and looks after etcd
+    Daemon,
+    /// Operate etcd, on a control-plane member
+    #[command(subcommand)]
+    Etcd(etcd::Command),
+    /// Run the loopback balancer's service
+    Balance(balance::Args),
     /// Print the config's JSON Schema, for editors
     Schema,
     /// Print a shell's completion script
@@ -77,6 +87,9 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Plan(args) => plan::run(globals, args).await,
         Command::Validate => validate::run(globals).await,
         Command::Lock(args) => lock::run(globals, args).await,
+        Command::Daemon => daemon::run(globals).await,
+        Command::Etcd(command) => etcd::run(globals, command).await,
+        Command::Balance(args) => balance::run(args).await,
         Command::Schema => schema::run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,4 +1,7 @@
 //! Thin clients of the services around the node.
 
 pub mod cluster_info;
+pub mod etcd;
+pub mod rfc2136;
 pub mod route53;
+pub mod sidecar;

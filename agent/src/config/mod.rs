@@ -3,6 +3,9 @@
 pub mod assets;
 pub mod cluster;
 pub mod containerd;
+pub mod control_plane;
+pub mod discovery;
+pub mod etcd;
 pub mod files;
 pub mod kernel;
 pub mod kubelet;
@@ -42,6 +45,10 @@ pub struct NodeConfig {
     pub network: network::Network,
     pub containerd: containerd::Containerd,
     pub kubelet: kubelet::Kubelet,
+    /// Makes the node a member of the control plane.
+    pub control_plane: Option<control_plane::ControlPlane>,
+    pub etcd: etcd::Etcd,
+    pub discovery: discovery::Discovery,
     /// Files and archives to download.
     pub assets: Vec<assets::Asset>,
     /// Container images to load from archives.
@@ -87,6 +94,11 @@ impl NodeConfig {
         }
         self.versions.check(findings);
         self.cluster.check(findings);
+        self.control_plane
+            .iter()
+            .for_each(|plane| plane.check(findings));
+        self.etcd.check(self, findings);
+        self.discovery.check(self, findings);
         self.node.check(findings);
         self.network.check(findings);
         self.containerd.check(findings);
@@ -108,7 +120,11 @@ impl NodeConfig {
 
     /// Whether the node gets `nodeboot daemon` as a service.
     pub fn runs_daemon(&self) -> bool {
-        false
+        self.control_plane.is_some() || !self.discovery.seeds.is_empty()
+    }
+
+    pub fn runs_etcd(&self) -> bool {
+        self.control_plane.is_some() && self.etcd.external.is_none()
     }
 
     pub fn asset(&self, name: &str) -> Option<&assets::Asset> {
@@ -138,12 +154,18 @@ impl NodeConfig {
             .chain(&self.cluster.ca.certificate)
             .chain(&self.downloads.ca_certificates)
             .chain(self.proxy.secrets())
+            .chain(self.etcd.secrets())
+            .chain(self.discovery.secrets())
     }
 
     /// What must be read before the node can be rendered.
     pub fn references(&self) -> Vec<Source> {
         let references = self.secrets().filter_map(Secret::reference);
-        references.cloned().collect()
+        let keys = self
+            .control_plane
+            .iter()
+            .flat_map(|plane| plane.references());
+        references.cloned().chain(keys).collect()
     }
 
     /// The secrets that are written in the config itself.
@@ -151,6 +173,8 @@ impl NodeConfig {
         let files = self.files.iter().filter(|file| file.sensitive);
         (files.filter_map(|file| file.content.as_ref()))
             .chain(&self.cluster.token)
+            .chain(self.etcd.external.iter().map(|etcd| &etcd.key))
+            .chain(self.discovery.secrets())
             .filter_map(Secret::inline)
     }
 }

@@ -6,6 +6,7 @@ pub mod capabilities;
 pub mod command;
 pub mod dpkg;
 pub mod enablement;
+pub mod etcd_disk;
 pub mod facts;
 pub mod fs;
 pub mod hosts_file;
@@ -14,6 +15,7 @@ pub mod kernel;
 pub mod lock;
 pub mod network;
 mod root;
+pub mod saved;
 pub mod systemd;
 
 pub use root::Root;

@@ -2,11 +2,11 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::resource::{Component, Entry, PinnedCa, ResourceId, Retention};
-use super::{Builder, formats};
-use crate::config::at;
+use super::resource::{CaSource, Component, Entry, PinnedCa, ResourceId, Retention};
+use super::{Builder, balancer, formats};
 use crate::config::cluster::Cluster;
-use crate::config::values::{AbsolutePath, HttpUrl, Secrets};
+use crate::config::values::{AbsolutePath, HttpUrl, Known, Secrets};
+use crate::config::{NodeConfig, at};
 use crate::pki::kubeconfig::{self, Credential, Material};
 use crate::source::tls;
 
@@ -22,18 +22,24 @@ pub struct Access {
 }
 
 /// `None` for a kubelet that belongs to no cluster.
-pub fn render(cluster: &Cluster, secrets: &Secrets, out: &mut Builder) -> Option<Access> {
+pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) -> Option<Access> {
+    let cluster = &config.cluster;
     if *cluster == Cluster::default() {
         return None;
     }
     out.render_component(at!["cluster"], Component::Kubelet);
-    let endpoint = cluster
-        .endpoint
-        .as_ref()
-        .ok_or("missing; give the API server's URL");
+    let balancer = config
+        .runs_daemon()
+        .then(|| HttpUrl::known(&balancer::url()));
+    let endpoint = (cluster.endpoint.as_ref().or(balancer.as_ref()))
+        .ok_or("missing; give the API server's URL, or `discovery.seeds`");
     let endpoint = out.checked(at!["cluster", "endpoint"], endpoint);
     let token = out.checked(at!["cluster", "token"], token(cluster, secrets));
-    let ca = authority(cluster, secrets, endpoint?, out)?;
+    let source = match cluster.endpoint.is_some() {
+        true => CaSource::ApiServer(endpoint?.clone()),
+        false => CaSource::Sidecars(Box::new(config.discovery.clone())),
+    };
+    let ca = authority(cluster, secrets, source, out)?;
     let kubeconfig = kubeconfig::build(
         &endpoint?.trimmed(),
         Material::File(CA),
@@ -52,7 +58,7 @@ pub fn render(cluster: &Cluster, secrets: &Secrets, out: &mut Builder) -> Option
 fn authority(
     cluster: &Cluster,
     secrets: &Secrets,
-    server: &HttpUrl,
+    source: CaSource,
     out: &mut Builder,
 ) -> Option<ResourceId> {
     let id = match &cluster.ca.certificate {
@@ -69,7 +75,7 @@ fn authority(
         None => out.add(PinnedCa {
             path: AbsolutePath::known(CA),
             pins: cluster.ca.sha256.0.clone(),
-            server: server.clone(),
+            source,
         }),
     };
     out.retain(&id, Retention::Kept);

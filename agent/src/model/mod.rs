@@ -2,14 +2,18 @@
 
 pub mod agent;
 mod assets;
+pub mod authorities;
+pub mod balancer;
 mod builder;
 mod cni;
 mod containerd;
+pub mod discovery;
+pub mod etcd;
 mod files;
 pub mod formats;
-mod join;
+pub mod join;
 mod kernel;
-mod kubelet;
+pub mod kubelet;
 mod packages;
 pub mod proxy;
 pub mod resource;
@@ -40,14 +44,22 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     if config.runs_containerd() {
         containerd::render(config, facts, proxy.as_ref(), &mut out);
     }
+    if config.runs_daemon() {
+        discovery::render_hosts(config, facts, &mut out);
+        balancer::render(config, facts, &mut out);
+    }
+    etcd::render(config, secrets, facts, &mut out);
     if config.runs_kubelet() {
-        let access = join::render(&config.cluster, secrets, &mut out);
+        let access = join::render(config, secrets, &mut out);
         let setup = kubelet::Setup {
             access,
             proxy,
             base: base.clone(),
         };
         kubelet::render(config, facts, setup, &mut out);
+    }
+    if config.runs_daemon() {
+        discovery::render_daemon(loaded, facts, &mut out);
     }
     units::render(&config.units, &base, &mut out);
     units::protect_components(&mut out);

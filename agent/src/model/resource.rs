@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::config::assets::{Download, Extract, ImageName, PackageName};
+use crate::config::discovery::Discovery;
 use crate::config::files::Account;
 use crate::config::kernel::{SysctlKey, SysctlValue};
 use crate::config::values::{AbsolutePath, HttpUrl, Mode, Name, Sha256, UnitName, text_value};
@@ -247,8 +248,14 @@ pub struct ImageStore {
 pub struct PinnedCa {
     pub path: AbsolutePath,
     pub pins: Vec<Sha256>,
-    /// An API server.
-    pub server: HttpUrl,
+    pub source: CaSource,
+}
+
+#[derive(Debug)]
+pub enum CaSource {
+    ApiServer(HttpUrl),
+    /// Whichever the seeds lead to.
+    Sidecars(Box<Discovery>),
 }
 
 /// A key and its certificate, issued on the node.

@@ -34,6 +34,8 @@ pub struct HttpUrl(pub Url);
 
 text_value!(HttpUrl, {"type": "string", "pattern": "^https?://"}, HttpUrl::trimmed);
 
+impl super::Known for HttpUrl {}
+
 impl HttpUrl {
     /// The full text without a trailing slash, as most programs want a base URL.
     pub fn trimmed(&self) -> String {

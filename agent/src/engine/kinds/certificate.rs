@@ -6,13 +6,14 @@ use anyhow::Result;
 use tokio::task::block_in_place;
 
 use super::Verdict;
-use crate::clients::cluster_info;
+use crate::clients::{cluster_info, sidecar};
 use crate::config::values::{AbsolutePath, Mode};
 use crate::engine::report::Action;
 use crate::engine::run::Run;
 use crate::engine::tree::{self, Placing, What};
-use crate::model::resource::{Certificate, PinnedCa, Resource};
+use crate::model::resource::{CaSource, Certificate, PinnedCa, Resource};
 use crate::pki::pin;
+use crate::source::retry::{Fault, retry};
 
 fn write(run: &Run, resource: &Resource, files: &[(&AbsolutePath, &str, Mode)]) -> Result<()> {
     let placings = files.iter().map(|(path, text, mode)| Placing {
@@ -50,10 +51,26 @@ pub fn observe_ca(run: &Run, resource: &Resource, ca: &PinnedCa) -> Result<Verdi
 pub async fn fetch_ca(run: &Run, resource: &Resource, ca: &PinnedCa) -> Result<()> {
     let trusted = match pinned(ca, &run.root.text(&ca.path)?) {
         Ok(trusted) => trusted,
-        Err(_) => pinned(
-            ca,
-            &cluster_info::untrusted_authority(&ca.server, run.deadline).await?,
-        )?,
+        Err(_) => match &ca.source {
+            CaSource::ApiServer(server) => pinned(
+                ca,
+                &cluster_info::untrusted_authority(server, run.deadline).await?,
+            )?,
+            // Seeds may lead to another cluster's sidecars until ours are up, so that is retried too.
+            CaSource::Sidecars(discovery) => {
+                let fetch = || async {
+                    sidecar::fetch_authority(discovery, |offered| pinned(ca, offered))
+                        .await
+                        .map_err(Fault::transient)
+                };
+                retry(
+                    "fetching the cluster's CA from a member",
+                    run.deadline,
+                    fetch,
+                )
+                .await?
+            }
+        },
     };
     block_in_place(|| write(run, resource, &[(&ca.path, &trusted, Mode::PUBLIC)]))
 }

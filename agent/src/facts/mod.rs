@@ -1,5 +1,8 @@
 //! What is true of the machine, as opposed to what the config wants of it.
 
+pub mod roster;
+pub mod seat;
+
 use std::net::IpAddr;
 
 use schemars::JsonSchema;
@@ -28,6 +31,11 @@ pub struct Facts {
     pub resolv_conf: Option<AbsolutePath>,
     #[serde(skip)]
     pub agent: AgentBinary,
+    /// Where the daemon last saw the control plane's members.
+    pub roster: roster::Addresses,
+    /// This member's seat in etcd, if etcd may run on it.
+    #[serde(skip)]
+    pub seat: Option<seat::Seat>,
 }
 
 /// From os-release.
@@ -84,6 +92,8 @@ impl Default for Facts {
             can_lower_oom_score: true,
             resolv_conf: Some(AbsolutePath::known("/etc/resolv.conf")),
             agent: AgentBinary::default(),
+            roster: roster::Addresses::new(),
+            seat: None,
         }
     }
 }
@@ -115,6 +125,7 @@ impl Facts {
         let (facts, _) = config::read::<Self>(vec![discovered, file.clone()], |_, _| ())?;
         Ok(Self {
             agent: self.agent,
+            seat: self.seat,
             ..facts
         })
     }

@@ -1,0 +1,151 @@
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::flags::Globals;
+use super::{Exit, output};
+use crate::config::Problems;
+use crate::daemon::Node;
+use crate::daemon::etcd::operator::{self, Overview};
+use crate::daemon::etcd::restore::{Origin, restore};
+use crate::daemon::etcd::{Snapshot, check_may_start};
+use crate::logging::printable;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the members, and what they are waiting for. Exits 1 without quorum
+    Members,
+    /// Take, verify and store a snapshot now
+    Snapshot,
+    /// Start a new epoch on this member, from the newer of its data and the newest snapshot
+    Restore {
+        /// Use this snapshot: its name in the store, a path or a URL
+        #[arg(long, value_name = "SNAPSHOT")]
+        from: Option<String>,
+        /// Start with no data, when none is left anywhere
+        #[arg(long, conflicts_with = "from")]
+        empty: bool,
+        /// Go on although etcd has quorum, or another member may have newer data
+        #[arg(long)]
+        force: bool,
+    },
+    /// Take a snapshot, and remove a member
+    Remove { member: String },
+    /// The check that etcd's unit runs before each start
+    #[command(hide = true)]
+    MayStart { launch: String },
+}
+
+pub async fn run(globals: &Globals, command: Command) -> Result<Exit> {
+    let (deadline, node) = (globals.deadline(), Node::load(globals.agent().await?)?);
+    let site = node.site()?;
+    if !matches!(command, Command::MayStart { .. }) {
+        // The saved roster has no second claimants. Whoever is silent now shows as such later.
+        _ = node.discovery.round(&mut None).await;
+    }
+    let mut exit = Exit::Done;
+    let (text, object) = match command {
+        Command::MayStart { launch } => return check_may_start(site, &launch).await.map(|()| exit),
+        Command::Members => {
+            let overview = deadline
+                .bound("asking the members", operator::overview(site))
+                .await??;
+            exit = if overview.quorum {
+                Exit::Done
+            } else {
+                Exit::Failed
+            };
+            (table(&overview), json!(overview))
+        }
+        Command::Snapshot => {
+            let snapshot = deadline
+                .bound("taking the snapshot", operator::snapshot(site))
+                .await??;
+            (
+                format!("{snapshot}\n"),
+                json!({"name": snapshot.to_string(), "revision": snapshot.revision}),
+            )
+        }
+        Command::Restore { from, empty, force } => {
+            let deadline = deadline.or_after(Duration::from_secs(1800));
+            let restored = restore(site, origin(from, empty)?, force, deadline).await?;
+            (
+                format!(
+                    "Restored {} as epoch {}. The other members join by themselves.\n",
+                    restored.source, restored.epoch
+                ),
+                json!(restored),
+            )
+        }
+        Command::Remove { member } => {
+            let removed =
+                operator::remove(site, &member, deadline.or_after(Duration::from_secs(120)))
+                    .await?;
+            let state = if removed {
+                "has been removed"
+            } else {
+                "is not a member"
+            };
+            (
+                format!("{member} {state}.\n"),
+                json!({"member": member, "removed": removed}),
+            )
+        }
+    };
+    match globals.json {
+        true => output::json(&object)?,
+        false => output::print(&printable(&text))?,
+    }
+    Ok(exit)
+}
+
+fn origin(from: Option<String>, empty: bool) -> Result<Origin, Problems> {
+    Ok(match from {
+        None if empty => Origin::Nothing,
+        None => Origin::Newest,
+        Some(from) => match Snapshot::parse(&from) {
+            Some(snapshot) => Origin::Stored(snapshot),
+            None => Origin::Elsewhere(
+                from.parse()
+                    .map_err(|cause| Problems::one(format!("--from: {cause}")))?,
+            ),
+        },
+    })
+}
+
+fn table(overview: &Overview) -> String {
+    let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+    let yes_no = |value| String::from(if value { "yes" } else { "no" });
+    let mut rows = vec![
+        [
+            "MEMBER", "ADDRESS", "ROLE", "HEALTHY", "HAS DATA", "REVISION", "SIZE",
+        ]
+        .map(String::from),
+    ];
+    rows.extend(overview.members.iter().map(|member| {
+        [
+            member.name.clone(),
+            or_dash(member.addresses.first().map(ToString::to_string)),
+            format!("{:?}", member.role).to_lowercase(),
+            yes_no(member.healthy),
+            or_dash(member.has_data.map(yes_no)),
+            or_dash(member.revision.map(|revision| revision.to_string())),
+            or_dash(
+                member
+                    .database_bytes
+                    .map(|size| indicatif::HumanBytes(size).to_string()),
+            ),
+        ]
+    }));
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0) + 2;
+    let line = |row: &[String; 7]| {
+        let cells = row
+            .iter()
+            .enumerate()
+            .map(|(column, cell)| format!("{cell:0$}", width(column)));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    let notes = overview.notes.iter().map(|note| format!("note: {note}\n"));
+    rows.iter().map(line).chain(notes).collect()
+}

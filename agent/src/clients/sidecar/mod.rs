@@ -1,0 +1,91 @@
+//! A client of a member's sidecar: JSON over HTTPS. Unknown fields are ignored.
+
+pub mod seeds;
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+
+use crate::config::discovery::Discovery;
+use crate::source::{http, tls};
+
+/// `GET` for anybody. A member may `POST` its own records, and gets the same answer.
+pub const ROSTER: &str = "/v1/roster";
+/// `GET` for anybody: the cluster's CA as PEM, to be checked against a pin.
+pub const AUTHORITY: &str = "/v1/ca";
+/// `GET` for members: the state of this member's etcd.
+pub const STATUS: &str = "/v1/etcd";
+
+pub const MESSAGE_LIMIT: usize = 512 << 10;
+
+pub struct Request<'a> {
+    pub http: &'a reqwest::Client,
+    pub path: &'static str,
+    pub body: Option<&'a serde_json::Value>,
+    pub timeout: Duration,
+}
+
+impl Request<'_> {
+    pub async fn json<T: DeserializeOwned>(&self, to: SocketAddr) -> Result<T> {
+        let body = self.bytes(to).await?;
+        serde_json::from_slice(&body)
+            .with_context(|| format!("the sidecar at {to} sent a malformed answer"))
+    }
+
+    pub async fn bytes(&self, to: SocketAddr) -> Result<Vec<u8>> {
+        let url = format!("https://{to}{}", self.path);
+        let request = match self.body {
+            Some(body) => self.http.post(url).json(body),
+            None => self.http.get(url),
+        };
+        let read = async {
+            let mut response = request
+                .timeout(self.timeout)
+                .send()
+                .await
+                .map_err(reqwest::Error::without_url)?;
+            ensure!(
+                response.status().is_success(),
+                "it answered {}",
+                response.status()
+            );
+            let mut body = Vec::new();
+            while let Some(chunk) = response.chunk().await? {
+                body.extend(chunk);
+                ensure!(body.len() <= MESSAGE_LIMIT, "its answer is too large");
+            }
+            Ok(body)
+        };
+        read.await
+            .with_context(|| format!("cannot ask the sidecar at {to}"))
+    }
+}
+
+/// The cluster's CA from any sidecar, for a worker that has only a pin of it. Nothing that is offered
+/// is trusted until `check` has returned it.
+pub async fn fetch_authority(
+    settings: &Discovery,
+    check: impl Fn(&str) -> Result<String>,
+) -> Result<String> {
+    let http = http::direct(tls::unauthenticated())
+        .redirect(reqwest::redirect::Policy::none())
+        .build()?;
+    let request = Request {
+        http: &http,
+        path: AUTHORITY,
+        body: None,
+        timeout: settings.timeout.0,
+    };
+    let ask = async |to| {
+        let offered = String::from_utf8(request.bytes(to).await?)?;
+        check(&offered).with_context(|| format!("the sidecar at {to} has another CA"))
+    };
+    let outcomes = seeds::ask_all(settings, &BTreeSet::new(), &ask).await;
+    outcomes
+        .into_iter()
+        .reduce(Result::or)
+        .context("discovery.seeds leads to no address")?
+}

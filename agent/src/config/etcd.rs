@@ -1,0 +1,185 @@
+//! The `etcd` section of a control-plane member.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::{AbsolutePath, Fragment, HttpUrl, Secret, Source, Span};
+use super::{Findings, NodeConfig, at};
+use crate::source::Location;
+
+/// Settings that membership depends on, or that nodeboot has a key of its own for.
+const RESERVED: [&str; 15] = [
+    "name",
+    "data-dir",
+    "wal-dir",
+    "discovery",
+    "discovery-srv",
+    "force-new-cluster",
+    "initial-advertise-peer-urls",
+    "initial-cluster",
+    "initial-cluster-state",
+    "initial-cluster-token",
+    "listen-client-urls",
+    "listen-peer-urls",
+    "client-transport-security",
+    "peer-transport-security",
+    "quota-backend-bytes",
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Etcd {
+    pub data_dir: AbsolutePath,
+    /// Wait until `dataDir` is a mount point. Implied once it has been one.
+    pub require_mount: bool,
+    /// The size at which etcd refuses writes, in MiB.
+    #[serde(rename = "quotaMiB")]
+    pub quota_mib: u32,
+    /// How often the cluster is looked at while all is well.
+    pub interval: Span,
+    /// How long etcd may take to answer.
+    pub timeout: Span,
+    /// How long a booting member waits for silent peers to tell it of a restore.
+    pub startup_wait: Span,
+    /// How long a member must say that it has no data before it is replaced.
+    pub replace_after: Span,
+    /// How long a learner has to catch up before it is removed.
+    pub learner_deadline: Span,
+    pub snapshots: Snapshots,
+    pub defragment: Defragment,
+    /// A fragment of etcd's own configuration file, such as `election-timeout: 2500`.
+    pub config: Fragment,
+    /// Use this etcd, and run none.
+    pub external: Option<External>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Snapshots {
+    /// A folder or a bucket's URL, for this cluster alone. It also holds the founding claim.
+    pub store: Source,
+    pub interval: Span,
+    /// How many of the newest snapshots are kept.
+    pub keep: u32,
+    /// The limit on taking and storing one snapshot.
+    pub timeout: Span,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Defragment {
+    /// A member is defragmented when half of its file, and at least this many MiB, is unused.
+    #[serde(rename = "unusedMiB")]
+    pub unused_mib: u32,
+    /// The least time between two members' turns.
+    pub pause: Span,
+    pub timeout: Span,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct External {
+    pub endpoints: Vec<HttpUrl>,
+    /// The authority of its servers, as PEM.
+    pub ca: Secret,
+    /// The API server's client certificate, as PEM.
+    pub certificate: Secret,
+    pub key: Secret,
+}
+
+impl Default for Etcd {
+    fn default() -> Self {
+        Self {
+            data_dir: AbsolutePath::known("/var/lib/etcd"),
+            require_mount: false,
+            quota_mib: 2048,
+            interval: Span::seconds(5),
+            timeout: Span::seconds(2),
+            startup_wait: Span::seconds(10),
+            replace_after: Span::seconds(60),
+            learner_deadline: Span::seconds(600),
+            snapshots: Snapshots::default(),
+            defragment: Defragment::default(),
+            config: Fragment::new(),
+            external: None,
+        }
+    }
+}
+
+impl Default for Snapshots {
+    fn default() -> Self {
+        Self {
+            store: Source(Location::Path("/var/lib/etcd-snapshots".into())),
+            interval: Span::seconds(3600),
+            keep: 6,
+            timeout: Span::seconds(600),
+        }
+    }
+}
+
+impl Default for Defragment {
+    fn default() -> Self {
+        Self {
+            unused_mib: 100,
+            pause: Span::seconds(60),
+            timeout: Span::seconds(300),
+        }
+    }
+}
+
+impl Etcd {
+    pub fn quota_bytes(&self) -> u64 {
+        u64::from(self.quota_mib) << 20
+    }
+
+    pub(super) fn secrets(&self) -> impl Iterator<Item = &Secret> {
+        self.external
+            .iter()
+            .flat_map(|etcd| [&etcd.ca, &etcd.certificate, &etcd.key])
+    }
+
+    pub(super) fn check(&self, config: &NodeConfig, findings: &mut Findings) {
+        if config.control_plane.is_none() && *self != Self::default() {
+            findings.add(at!["etcd"], "only a node with `controlPlane` runs etcd");
+        }
+        for key in RESERVED
+            .into_iter()
+            .filter(|key| self.config.contains_key(*key))
+        {
+            findings.add(at!["etcd", "config", key], "nodeboot sets this itself");
+        }
+        if self.data_dir.parent().is_none() {
+            findings.add(at!["etcd", "dataDir"], "give etcd a folder of its own");
+        }
+        if self.quota_mib == 0 {
+            findings.add(at!["etcd", "quotaMiB"], "must be at least 1");
+        }
+        // The daemon's unit gives it this long to start, and a little more.
+        if self.startup_wait > Span::seconds(60) {
+            findings.add(at!["etcd", "startupWait"], "must be at most a minute");
+        }
+        if self.snapshots.keep == 0 {
+            findings.add(at!["etcd", "snapshots", "keep"], "must be at least 1");
+        }
+        if !matches!(
+            self.snapshots.store.0,
+            Location::Path(_) | Location::Object(_)
+        ) {
+            findings.add(
+                at!["etcd", "snapshots", "store"],
+                "expected a folder or a bucket's URL",
+            );
+        }
+        if let Some(External { endpoints, .. }) = &self.external {
+            let is_plain = |HttpUrl(url): &HttpUrl| {
+                url.scheme() == "https" && url.username().is_empty() && !url.as_str().contains(',')
+            };
+            if endpoints.is_empty() || !endpoints.iter().all(is_plain) {
+                findings.add(
+                    at!["etcd", "external", "endpoints"],
+                    "expected one or more https://HOST:PORT",
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The roster: members exchange signed records of themselves, and workers read them.
+//!
+//! Nothing here needs etcd or the API server, since this is what brings those back.
+
+mod credentials;
+mod record;
+mod roster;
+mod rounds;
+pub mod server;
+#[cfg(test)]
+mod tests;
+mod trust;
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Mutex, MutexGuard};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+pub use credentials::MemberKeys;
+pub use record::Record;
+pub use trust::roots;
+
+use super::notice::Notice;
+use crate::config;
+use crate::facts::roster::{Addresses, SavedRoster};
+use crate::model::discovery::Names;
+use credentials::Keyring;
+use record::{Signed, now_millis};
+use roster::Roster;
+
+/// What two sidecars send each other.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Exchange {
+    /// The members that the sender's config names.
+    named: BTreeSet<String>,
+    records: Vec<Signed>,
+}
+
+/// What a member publishes about itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Presence {
+    pub addresses: Vec<IpAddr>,
+    pub epoch: u64,
+    pub seated: bool,
+}
+
+pub struct Discovery {
+    pub names: Names,
+    pub settings: config::discovery::Discovery,
+    pub keyring: Keyring,
+    pub instance: String,
+    /// This node's name, if it is a member.
+    pub member: Option<String>,
+    /// The last known addresses. It changes only when they do.
+    pub addresses: watch::Sender<Addresses>,
+    authority: String,
+    started: u64,
+    state: Mutex<State>,
+}
+
+struct State {
+    roster: Roster,
+    /// From a member's own config. A worker takes the word of the last member that it asked.
+    named: BTreeSet<String>,
+    refusals: Notice,
+}
+
+impl Discovery {
+    /// `membership` is a member's keys, and the members that its config names.
+    pub fn new(
+        names: Names,
+        settings: config::discovery::Discovery,
+        authority: String,
+        membership: Option<(MemberKeys, BTreeSet<String>)>,
+        saved: SavedRoster,
+    ) -> Result<Self> {
+        let (keys, named) = membership.unzip();
+        Ok(Self {
+            member: keys.as_ref().map(|keys| keys.member.clone()),
+            keyring: Keyring::new(&names, &authority, keys)?,
+            addresses: watch::Sender::new(saved.members.clone()),
+            state: Mutex::new(State {
+                roster: Roster::new(saved.members),
+                named: named.unwrap_or_default(),
+                refusals: Notice::default(),
+            }),
+            instance: saved.instance,
+            started: now_millis(),
+            names,
+            settings,
+            authority,
+        })
+    }
+
+    pub fn named(&self) -> BTreeSet<String> {
+        self.state().named.clone()
+    }
+
+    /// The members that have been heard from lately.
+    pub fn live(&self) -> Vec<Record> {
+        self.state()
+            .roster
+            .live(now_millis())
+            .into_iter()
+            .cloned()
+            .collect()
+    }
+
+    /// Every address where a member's sidecar has been seen.
+    pub fn sidecars(&self) -> BTreeSet<SocketAddr> {
+        let state = self.state();
+        let addresses = state.roster.machines().into_iter().flatten();
+        addresses
+            .map(|address| SocketAddr::new(*address, self.settings.port))
+            .collect()
+    }
+
+    /// Signs a new record if ours has changed, or has used a third of its time.
+    pub fn publish(&self, presence: Presence) -> Result<()> {
+        let Some(member) = &self.member else {
+            return Ok(());
+        };
+        let credentials = self.keyring.current()?;
+        let credentials = credentials.member()?;
+        let (now, lifetime) = (now_millis(), self.settings.expiry.0.as_millis() as u64);
+        let mut state = self.state();
+        // After a restart this is an earlier record of ours, as a peer passed it back.
+        let last = state.roster.get(member, &self.instance);
+        let record = Record {
+            member: member.clone(),
+            instance: self.instance.clone(),
+            addresses: presence.addresses,
+            epoch: presence.epoch,
+            seated: presence.seated,
+            sequence: last.map_or(now, |last| now.max(last.sequence.saturating_add(1))),
+            started: self.started,
+            issued: now,
+            expires: now + lifetime,
+        };
+        let still_true = last.is_some_and(|last| {
+            let Record {
+                sequence,
+                issued,
+                expires,
+                ..
+            } = *last;
+            now.abs_diff(issued) < lifetime / 3
+                && *last
+                    == Record {
+                        sequence,
+                        issued,
+                        expires,
+                        ..record.clone()
+                    }
+        });
+        if !still_true {
+            let signed = record.sign(&credentials.certificate, &credentials.key)?;
+            state.roster.insert(record, signed, now);
+        }
+        self.settle(&mut state, now);
+        Ok(())
+    }
+
+    fn offer(&self) -> Exchange {
+        let state = self.state();
+        Exchange {
+            named: state.named.clone(),
+            records: state.roster.signed().cloned().collect(),
+        }
+    }
+
+    fn absorb(&self, exchange: Exchange) {
+        let now = now_millis();
+        let mut state = self.state();
+        for signed in exchange.records {
+            if state.roster.holds(&signed) {
+                continue;
+            }
+            match signed.verify(&self.keyring.trust, now) {
+                Ok(record) => state.roster.insert(record, signed, now),
+                Err(error) => state
+                    .refusals
+                    .say(log::Level::Warn, error.context("refused a member's record")),
+            }
+        }
+        if self.member.is_none() {
+            state.named = exchange.named;
+        }
+        self.settle(&mut state, now);
+    }
+
+    fn settle(&self, state: &mut State, now: u64) {
+        state.roster.retain(&state.named, now);
+        let known = state.roster.last_known();
+        if *self.addresses.borrow() != *known {
+            self.addresses.send_replace(known.clone());
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+}

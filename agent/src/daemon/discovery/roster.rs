@@ -1,0 +1,117 @@
+//! The newest verified record of each machine, and what follows from them. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use super::record::{Record, Signed};
+use crate::facts::roster::Addresses;
+
+/// Far more than any control plane, and small enough for one message.
+const CAPACITY: usize = 64;
+
+#[derive(Default)]
+pub struct Roster {
+    /// By member and instance.
+    records: BTreeMap<(String, String), (Record, Signed)>,
+    /// Outlasts the records, so that dead sidecars or a wrong clock take no address away.
+    last_known: Addresses,
+}
+
+impl Roster {
+    pub fn new(last_known: Addresses) -> Self {
+        Self {
+            last_known,
+            records: BTreeMap::new(),
+        }
+    }
+
+    pub fn holds(&self, signed: &Signed) -> bool {
+        self.signed().any(|held| held == signed)
+    }
+
+    pub fn get(&self, member: &str, instance: &str) -> Option<&Record> {
+        let (record, _) = self
+            .records
+            .get(&(member.to_owned(), instance.to_owned()))?;
+        Some(record)
+    }
+
+    pub fn signed(&self) -> impl Iterator<Item = &Signed> {
+        self.records.values().map(|(_, signed)| signed)
+    }
+
+    pub fn insert(&mut self, record: Record, signed: Signed, now: u64) {
+        let is_news = match self.get(&record.member, &record.instance) {
+            Some(held) => held.sequence < record.sequence,
+            None => self.records.len() < CAPACITY,
+        };
+        if !is_news {
+            return;
+        }
+        let member = record.member.clone();
+        self.records
+            .insert((member.clone(), record.instance.clone()), (record, signed));
+
+        // A machine that fell silent before another of its name spoke has been replaced.
+        let namesakes = || self.records().filter(|record| record.member == member);
+        let credible = namesakes().filter(|record| !record.is_ahead_of(now));
+        let newest = credible.map(|record| record.issued).max().unwrap_or(0);
+        self.records
+            .retain(|(name, _), (record, _)| *name != member || record.expires >= newest);
+        if let Some(addresses) = self
+            .holder(&member, now)
+            .map(|record| record.addresses.clone())
+        {
+            self.last_known.insert(member, addresses);
+        }
+    }
+
+    /// Forgets the members that are neither named in the config nor alive.
+    pub fn retain(&mut self, named: &BTreeSet<String>, now: u64) {
+        self.records
+            .retain(|(member, _), (record, _)| named.contains(member) || record.is_live(now));
+        let heard: BTreeSet<_> = self.records.keys().map(|(member, _)| member).collect();
+        self.last_known
+            .retain(|member, _| named.contains(member) || heard.contains(member));
+    }
+
+    /// For the hosts file and the balancer.
+    pub fn last_known(&self) -> &Addresses {
+        &self.last_known
+    }
+
+    /// For DNS answers.
+    pub fn live(&self, now: u64) -> Vec<&Record> {
+        let holders = self
+            .last_known
+            .keys()
+            .filter_map(|member| self.holder(member, now));
+        holders.filter(|record| record.is_live(now)).collect()
+    }
+
+    /// The addresses of each machine that may be a member, second claimants included.
+    pub fn machines(&self) -> BTreeSet<&[IpAddr]> {
+        let heard = self.records().map(|record| &record.addresses);
+        heard
+            .chain(self.last_known.values())
+            .map(Vec::as_slice)
+            .collect()
+    }
+
+    fn records(&self) -> impl Iterator<Item = &Record> {
+        self.records.values().map(|(record, _)| record)
+    }
+
+    /// Of two machines with one name, the one that has the current data keeps it.
+    fn holder(&self, member: &str, now: u64) -> Option<&Record> {
+        let namesakes = self.records().filter(|record| record.member == member);
+        namesakes.max_by_key(|record| {
+            (
+                !record.is_ahead_of(now),
+                record.epoch,
+                record.seated,
+                record.started,
+            )
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! Whom a sidecar asks, and when.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use futures_util::future::{join, join_all};
+
+use super::{Discovery, Exchange};
+use crate::clients::sidecar::{ROSTER, Request, seeds};
+
+impl Discovery {
+    /// Exchanges records once. `favourite` is a worker's memory of the last sidecar that answered.
+    pub async fn round(&self, favourite: &mut Option<SocketAddr>) -> Result<()> {
+        let credentials = self.keyring.current()?;
+        let offer = self
+            .member
+            .is_some()
+            .then(|| serde_json::json!(self.offer()));
+        let request = Request {
+            http: &credentials.http,
+            path: ROSTER,
+            body: offer.as_ref(),
+            timeout: self.settings.timeout.0,
+        };
+        // Each answer counts as it arrives, so that a dead address delays no news.
+        let ask = async |to| {
+            self.absorb(request.json::<Exchange>(to).await?);
+            Ok(to)
+        };
+
+        // One sidecar is enough for a worker, unless it may be cut off from the others.
+        if let Some(to) = *favourite
+            && self.member.is_none()
+            && self.hears_everyone()
+            && ask(to).await.is_ok()
+        {
+            return Ok(());
+        }
+        let known = self.sidecars();
+        let (direct, seeded) = join(
+            join_all(known.iter().map(|to| ask(*to))),
+            seeds::ask_all(&self.settings, &known, &ask),
+        )
+        .await;
+
+        let outcomes: Vec<_> = direct.into_iter().chain(seeded).collect();
+        let answered: Vec<_> = outcomes.iter().flatten().copied().collect();
+        *favourite = fastrand::choice(answered);
+        match outcomes.into_iter().find_map(Result::err) {
+            Some(error) if !self.hears_everyone() => {
+                Err(error.context("not every member has been heard from"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn hears_everyone(&self) -> bool {
+        let (live, named) = (self.live(), self.named());
+        !named.is_empty()
+            && named
+                .iter()
+                .all(|name| live.iter().any(|record| record.member == *name))
+    }
+}

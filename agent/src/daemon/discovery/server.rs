@@ -1,0 +1,98 @@
+//! A member's listener. Anybody may read the roster and the CA; the rest takes a client
+//! certificate from etcd's CA.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde::Serialize;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::Discovery;
+use crate::clients::sidecar::{AUTHORITY, MESSAGE_LIMIT, ROSTER, STATUS};
+use crate::daemon::listener;
+
+const CONNECTIONS: usize = 1024;
+/// The limit on a handshake, on a request's body, and on the silence between requests.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// After this a connection is asked to close, so that certificates are checked again.
+const LIFETIME: Duration = Duration::from_secs(600);
+const HEADER_LIMIT: usize = 8192;
+
+/// Gives the body of [`STATUS`].
+pub type StatusSource = Arc<dyn Fn() -> Option<serde_json::Value> + Send + Sync>;
+
+pub async fn serve(listener: TcpListener, discovery: Arc<Discovery>, status: StatusSource) {
+    let handle = |stream| connection(stream, discovery.clone(), status.clone());
+    listener::serve(listener, CONNECTIONS, LIFETIME + 2 * PATIENCE, handle).await;
+}
+
+async fn connection(
+    stream: TcpStream,
+    discovery: Arc<Discovery>,
+    status: StatusSource,
+) -> Result<()> {
+    let acceptor = TlsAcceptor::from(discovery.keyring.current()?.member()?.server.clone());
+    let stream = timeout(PATIENCE, acceptor.accept(stream)).await??;
+    let is_member = stream.get_ref().1.peer_certificates().is_some();
+    let opened = Instant::now();
+    let service = hyper::service::service_fn(|request| async {
+        let mut response = Response::new(Full::<Bytes>::default());
+        match answer(request, is_member, &discovery, &status).await {
+            Ok(body) => *response.body_mut() = body.into(),
+            Err(code) => *response.status_mut() = code,
+        }
+        if opened.elapsed() > LIFETIME {
+            response
+                .headers_mut()
+                .insert("connection", http::HeaderValue::from_static("close"));
+        }
+        Ok::<_, Infallible>(response)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new())
+        .header_read_timeout(PATIENCE)
+        .max_buf_size(HEADER_LIMIT);
+    Ok(http.serve_connection(TokioIo::new(stream), service).await?)
+}
+
+async fn answer(
+    request: Request<Incoming>,
+    is_member: bool,
+    discovery: &Discovery,
+    status: &StatusSource,
+) -> Result<Vec<u8>, StatusCode> {
+    match (request.method(), request.uri().path()) {
+        (&Method::GET, AUTHORITY) => Ok(discovery.authority.clone().into()),
+        (&Method::GET, ROSTER) => json(&discovery.offer()),
+        (_, ROSTER | STATUS) if !is_member => Err(StatusCode::FORBIDDEN),
+        (&Method::GET, STATUS) => json(&status().ok_or(StatusCode::NOT_FOUND)?),
+        (&Method::POST, ROSTER) => {
+            let body = timeout(
+                PATIENCE,
+                Limited::new(request.into_body(), MESSAGE_LIMIT).collect(),
+            )
+            .await;
+            let body = body
+                .or(Err(StatusCode::REQUEST_TIMEOUT))?
+                .or(Err(StatusCode::PAYLOAD_TOO_LARGE))?;
+            discovery
+                .absorb(serde_json::from_slice(&body.to_bytes()).or(Err(StatusCode::BAD_REQUEST))?);
+            json(&discovery.offer())
+        }
+        _ => Err(StatusCode::NOT_FOUND),
+    }
+}
+
+fn json(value: &impl Serialize) -> Result<Vec<u8>, StatusCode> {
+    serde_json::to_vec(value).or(Err(StatusCode::INTERNAL_SERVER_ERROR))
+}

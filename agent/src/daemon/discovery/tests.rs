@@ -1,0 +1,343 @@
+//! Sidecars on loopback, with real TLS.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::*;
+use crate::clients::sidecar::{MESSAGE_LIMIT, ROSTER, Request, STATUS, fetch_authority};
+use crate::config::values::Span;
+use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, pin};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+struct Cluster {
+    name: &'static str,
+    ca: Issued,
+    etcd: Issued,
+}
+
+impl Cluster {
+    fn new() -> Self {
+        let [ca, etcd] =
+            ["ca", "etcd"].map(|name| Authority::generate(name, SystemTime::now()).unwrap());
+        Self {
+            name: "test",
+            ca,
+            etcd,
+        }
+    }
+
+    fn node(&self, member: Option<&str>, seeds: &[SocketAddr]) -> Arc<Discovery> {
+        let settings = config::discovery::Discovery {
+            seeds: seeds
+                .iter()
+                .map(|seed| seed.to_string().parse().unwrap())
+                .collect(),
+            port: seeds.first().map_or(1, SocketAddr::port),
+            timeout: Span::seconds(30),
+            expiry: Span(HOUR),
+            ..Default::default()
+        };
+        let membership = member.map(|member| {
+            let keys = MemberKeys {
+                member: member.into(),
+                cluster: self.ca.clone(),
+                etcd: self.etcd.clone(),
+            };
+            (keys, ["a", "b"].map(String::from).into())
+        });
+        let saved = SavedRoster {
+            instance: fastrand::u64(..).to_string(),
+            members: Addresses::new(),
+        };
+        Arc::new(
+            Discovery::new(
+                Names::new(self.name),
+                settings,
+                self.ca.certificate.clone(),
+                membership,
+                saved,
+            )
+            .unwrap(),
+        )
+    }
+
+    /// Member `a`, listening.
+    async fn serving(&self) -> (Arc<Discovery>, SocketAddr) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (node, address) = (self.node(Some("a"), &[]), listener.local_addr().unwrap());
+        node.publish(at(1)).unwrap();
+        tokio::spawn(server::serve(
+            listener,
+            node.clone(),
+            Arc::new(|| Some(true.into())),
+        ));
+        (node, address)
+    }
+
+    fn sign(&self, record: &Record, spec: &LeafSpec) -> Signed {
+        let authority = Authority::load(&self.ca.certificate, &self.ca.key).unwrap();
+        let leaf = authority.issue(spec, SystemTime::now()).unwrap();
+        record
+            .sign(&leaf.certificate, &PrivateKey::from_pem(&leaf.key).unwrap())
+            .unwrap()
+    }
+}
+
+fn at(host: u8) -> Presence {
+    Presence {
+        addresses: vec![[127, 0, 0, host].into()],
+        ..Presence::default()
+    }
+}
+
+fn record(instance: &str, host: u8, issued: u64) -> Record {
+    Record {
+        member: "a".into(),
+        instance: instance.into(),
+        addresses: at(host).addresses,
+        epoch: 1,
+        seated: false,
+        sequence: issued,
+        started: issued,
+        issued,
+        expires: issued + 30,
+    }
+}
+
+fn insert(roster: &mut Roster, record: Record, now: u64) {
+    let unchecked = Signed {
+        record: String::new(),
+        signature: String::new(),
+        certificate: String::new(),
+    };
+    roster.insert(record, unchecked, now);
+}
+
+async fn ask(
+    node: &Discovery,
+    to: SocketAddr,
+    path: &'static str,
+    body: Option<&Exchange>,
+) -> Result<Vec<u8>, String> {
+    let credentials = node.keyring.current().unwrap();
+    let body = body.map(|body| serde_json::json!(body));
+    let request = Request {
+        http: &credentials.http,
+        path,
+        body: body.as_ref(),
+        timeout: Duration::from_secs(30),
+    };
+    request
+        .bytes(to)
+        .await
+        .map_err(|error| format!("{error:#}"))
+}
+
+#[tokio::test]
+async fn a_worker_learns_every_member_and_each_move_from_one_seed() {
+    let cluster = Cluster::new();
+    let (_a, seed) = cluster.serving().await;
+    let (b, worker) = (
+        cluster.node(Some("b"), &[seed]),
+        cluster.node(None, &[seed]),
+    );
+    for host in [2, 3] {
+        b.publish(at(host)).unwrap();
+        b.round(&mut None).await.unwrap();
+        worker.round(&mut None).await.unwrap();
+        let expected = [
+            ("a".into(), at(1).addresses),
+            ("b".into(), at(host).addresses),
+        ];
+        assert_eq!(*worker.addresses.borrow(), Addresses::from(expected));
+    }
+}
+
+#[tokio::test]
+async fn a_worker_may_read_the_roster_and_nothing_else() {
+    let cluster = Cluster::new();
+    let ((_a, seed), worker) = (cluster.serving().await, cluster.node(None, &[]));
+    assert!(ask(&worker, seed, ROSTER, None).await.is_ok());
+    assert!(
+        ask(&worker, seed, ROSTER, Some(&Exchange::default()))
+            .await
+            .unwrap_err()
+            .contains("403")
+    );
+    assert!(
+        ask(&worker, seed, STATUS, None)
+            .await
+            .unwrap_err()
+            .contains("403")
+    );
+    assert_eq!(
+        ask(&cluster.node(Some("b"), &[]), seed, STATUS, None)
+            .await
+            .unwrap(),
+        b"true"
+    );
+}
+
+#[tokio::test]
+async fn another_clusters_sidecars_and_records_are_refused() {
+    let ours = Cluster::new();
+    let renamed = Cluster {
+        name: "other",
+        ca: ours.ca.clone(),
+        etcd: ours.etcd.clone(),
+    };
+    for theirs in [Cluster::new(), renamed] {
+        let (stranger, seed) = theirs.serving().await;
+        let node = ours.node(Some("b"), &[seed]);
+        assert!(node.round(&mut None).await.is_err());
+        node.absorb(stranger.offer());
+        assert_eq!(node.live(), []);
+    }
+    let (_a, seed) = ours.serving().await;
+    let without_our_etcd_ca = Cluster {
+        etcd: Cluster::new().etcd,
+        ..ours
+    };
+    assert!(
+        ask(
+            &without_our_etcd_ca.node(Some("b"), &[]),
+            seed,
+            STATUS,
+            None
+        )
+        .await
+        .is_err()
+    );
+}
+
+#[test]
+fn only_a_members_own_current_certificate_signs_its_record() {
+    let (cluster, now) = (Cluster::new(), now_millis());
+    let trust = cluster.node(None, &[]).keyring.trust.clone();
+    let (record, spec) = (record("x", 1, now), |member| {
+        trust::member_spec(&Names::new("test"), member, HOUR)
+    });
+    let good = cluster.sign(&record, &spec("a"));
+    assert_eq!(good.verify(&trust, now).unwrap(), record);
+
+    let kubelets = LeafSpec {
+        organizations: vec!["system:nodes".into()],
+        ..spec("a")
+    };
+    let clients = LeafSpec {
+        usage: crate::pki::Usage::Client,
+        ..spec("a")
+    };
+    for other in [kubelets, clients, spec("b")] {
+        assert!(
+            cluster.sign(&record, &other).verify(&trust, now).is_err(),
+            "{other:?}"
+        );
+    }
+    assert!(
+        good.verify(&trust, now + 2 * HOUR.as_millis() as u64)
+            .is_err()
+    );
+    let altered = Signed {
+        record: good.record.replace("127.0.0.1", "127.0.0.9"),
+        ..good
+    };
+    assert!(altered.verify(&trust, now).is_err());
+}
+
+#[tokio::test]
+async fn honest_clients_are_served_while_others_hang_or_send_rubbish() {
+    let cluster = Cluster::new();
+    let ((_a, seed), b) = (cluster.serving().await, cluster.node(Some("b"), &[]));
+    let _silent = TcpStream::connect(seed).await.unwrap();
+    TcpStream::connect(seed)
+        .await
+        .unwrap()
+        .write_all(&[0xff; 999])
+        .await
+        .unwrap();
+    let huge = Exchange {
+        named: ["x".repeat(MESSAGE_LIMIT)].into(),
+        records: Vec::new(),
+    };
+    assert!(ask(&b, seed, ROSTER, Some(&huge)).await.is_err());
+    assert!(ask(&b, seed, ROSTER, None).await.is_ok());
+}
+
+#[tokio::test]
+async fn the_authority_is_fetched_only_if_it_has_the_pin() {
+    let cluster = Cluster::new();
+    let (_a, seed) = cluster.serving().await;
+    let settings = cluster.node(None, &[seed]).settings.clone();
+    let [right, wrong] =
+        [&cluster.ca, &cluster.etcd].map(|ca| pin::of_pem(&ca.certificate).unwrap());
+    assert_eq!(
+        fetch_authority(&settings, |offered| pin::select(offered, &right))
+            .await
+            .unwrap(),
+        cluster.ca.certificate
+    );
+    assert!(
+        fetch_authority(&settings, |offered| pin::select(offered, &wrong))
+            .await
+            .is_err()
+    );
+}
+
+#[test]
+fn a_dead_member_leaves_dns_but_keeps_its_address_and_no_old_record_revives_it() {
+    let mut roster = Roster::default();
+    insert(&mut roster, record("x", 2, 100), 100);
+    assert_eq!(roster.live(129).len(), 1);
+    insert(&mut roster, record("x", 1, 90), 200);
+    insert(&mut roster, record("x", 2, 100), 200);
+    roster.retain(&["a".into()].into(), 200);
+    assert!(roster.live(200).is_empty());
+    assert_eq!(roster.last_known()["a"], at(2).addresses);
+    roster.retain(&BTreeSet::new(), 200);
+    assert!(roster.last_known().is_empty());
+}
+
+#[test]
+fn a_second_machine_takes_a_name_only_once_the_seated_one_has_fallen_silent() {
+    let mut roster = Roster::default();
+    insert(
+        &mut roster,
+        Record {
+            seated: true,
+            ..record("old", 1, 100)
+        },
+        100,
+    );
+    insert(&mut roster, record("new", 2, 110), 110);
+    assert_eq!(
+        (&roster.last_known()["a"], roster.machines().len()),
+        (&at(1).addresses, 2)
+    );
+    insert(&mut roster, record("new", 2, 140), 140);
+    assert_eq!(
+        (&roster.last_known()["a"], roster.machines().len()),
+        (&at(2).addresses, 1)
+    );
+}
+
+#[test]
+fn a_clock_far_ahead_neither_holds_a_name_nor_stays_in_dns() {
+    let mut roster = Roster::default();
+    insert(
+        &mut roster,
+        Record {
+            seated: true,
+            ..record("ahead", 1, 9000)
+        },
+        100,
+    );
+    assert!(roster.live(100).is_empty());
+    assert_eq!(roster.last_known()["a"], at(1).addresses);
+    insert(&mut roster, record("right", 2, 100), 100);
+    assert_eq!(roster.last_known()["a"], at(2).addresses);
+}

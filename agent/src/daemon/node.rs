@@ -1,0 +1,136 @@
+//! What every loop and every `etcd` command starts from: the saved config, and what follows from it.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::discovery::{Discovery, MemberKeys};
+use super::etcd::{Archive, Site, random_id};
+use crate::agent::{self, Agent};
+use crate::cloud::Session;
+use crate::config::saved::Loaded;
+use crate::facts::Facts;
+use crate::host::etcd_disk::EtcdDisk;
+use crate::host::{network, saved};
+use crate::model::discovery::Names;
+use crate::model::{authorities, etcd, join, kubelet};
+use crate::source::{Deadline, Sources};
+
+/// `NAME=value` lines, such as a store's credentials. They are read here, not by the unit, so
+/// that commands have them too.
+const ENVIRONMENT: &str = "/etc/nodeboot/environment";
+
+pub struct Node {
+    pub agent: Agent,
+    pub loaded: Loaded,
+    pub sources: Sources,
+    /// The cluster's CA, as PEM.
+    pub authority: String,
+    pub discovery: Arc<Discovery>,
+    /// On a member that runs etcd.
+    pub site: Option<Arc<Site>>,
+}
+
+impl Node {
+    pub fn load(agent: Agent) -> Result<Self> {
+        ensure!(
+            agent.root.is_live(),
+            "this command works on the running machine, and takes no --root"
+        );
+        let loaded = agent.saved()?;
+        let Loaded {
+            config, secrets, ..
+        } = &loaded;
+        let membership = config.control_plane.as_ref().map(|plane| {
+            let files = |stem| {
+                authorities::files(plane, secrets, stem).context("the saved config has no keys")
+            };
+            let keys = MemberKeys {
+                member: plane.member().into(),
+                cluster: files(authorities::CLUSTER)?,
+                etcd: files(authorities::ETCD)?,
+            };
+            anyhow::Ok((keys, plane.members()))
+        });
+        let membership = membership.transpose()?;
+        let authority = match &membership {
+            Some((keys, _)) => keys.cluster.certificate.clone(),
+            None => agent.root.text(join::CA)?,
+        };
+        let mut roster = saved::roster(&agent.root)?;
+        if roster.instance.is_empty() {
+            roster.instance = random_id()?;
+        }
+        let discovery = Discovery::new(
+            Names::of(config),
+            config.discovery.clone(),
+            authority.clone(),
+            membership,
+            roster,
+        );
+        let discovery = Arc::new(
+            discovery.context("cannot read the cluster's CA; run `nodeboot apply` again")?,
+        );
+
+        let mut sources = agent::sources(&loaded, Deadline::NEVER)?;
+        sources.session = Arc::new(Session::new(
+            sources.session.home,
+            variables(&agent.root.text(ENVIRONMENT)?),
+        ));
+        let mut site = None;
+        if config.runs_etcd() {
+            let archive = Archive {
+                config: config.etcd.snapshots.clone(),
+                sources: sources.clone(),
+            };
+            let disk = EtcdDisk::new(&agent.root, &config.etcd)?;
+            let etcdutl = etcd::program(config, "etcdutl")
+                .context("the saved config has no asset named etcd")?;
+            site = Some(Arc::new(Site::new(
+                config.etcd.clone(),
+                discovery.clone(),
+                disk,
+                archive,
+                etcdutl,
+            )?));
+        }
+        Ok(Self {
+            agent,
+            loaded,
+            sources,
+            authority,
+            discovery,
+            site,
+        })
+    }
+
+    pub fn site(&self) -> Result<&Site> {
+        self.site
+            .as_deref()
+            .context("this node runs no etcd; run this on a control-plane member")
+    }
+
+    /// The node's addresses now. There are none while the network is down.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let facts = Facts {
+            addresses: network::primary().addresses,
+            ..Facts::default()
+        };
+        kubelet::node_addresses(&self.loaded.config, &facts)
+    }
+}
+
+/// The file's variables, under those of this process.
+fn variables(file: &str) -> impl Iterator<Item = (String, String)> {
+    let lines = file
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split_once('='));
+    let listed = lines.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()));
+    listed.chain(
+        std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        }),
+    )
+}

@@ -1,0 +1,123 @@
+//! The discovery loops: publish this node, exchange records, and save what changes.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn6, sockopt};
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::Node;
+use super::discovery::{Presence, server};
+use super::notice::Notice;
+use crate::facts::roster::SavedRoster;
+use crate::host::saved;
+
+/// The pause between rounds until every member has been heard once, and for how many rounds.
+const EAGER_PAUSE: Duration = Duration::from_millis(250);
+const EAGER_ROUNDS: u32 = 40;
+
+/// Returns only if a member cannot listen.
+pub async fn run(node: &Node, converge: &Notify) -> Result<()> {
+    let discovery = &node.discovery;
+    if discovery.member.is_some() {
+        let port = discovery.settings.port;
+        let listener = listen(port)
+            .await
+            .with_context(|| format!("cannot listen on port {port}; see discovery.port"))?;
+        let site = node.site.clone();
+        let status = Arc::new(move || Some(serde_json::json!(site.as_ref()?.status())));
+        tokio::spawn(server::serve(listener, discovery.clone(), status));
+    }
+    tokio::join!(exchange(node, converge), save(node, converge));
+    Ok(())
+}
+
+/// On both families, or on IPv4 where the kernel has no IPv6.
+async fn listen(port: u16) -> Result<TcpListener> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let Ok(both) = socket::socket(AddressFamily::Inet6, SockType::Stream, flags, None) else {
+        return Ok(TcpListener::bind(SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))).await?);
+    };
+    socket::setsockopt(&both, sockopt::Ipv6V6Only, &false)?;
+    socket::setsockopt(&both, sockopt::ReuseAddr, &true)?;
+    socket::bind(
+        both.as_raw_fd(),
+        &SockaddrIn6::from(std::net::SocketAddrV6::new(
+            Ipv6Addr::UNSPECIFIED,
+            port,
+            0,
+            0,
+        )),
+    )?;
+    socket::listen(&both, Backlog::MAXCONN)?;
+    Ok(TcpListener::from_std(both.into())?)
+}
+
+async fn exchange(node: &Node, converge: &Notify) {
+    let discovery = &node.discovery;
+    let (mut notice, mut favourite, mut addresses) = (Notice::default(), None, node.addresses());
+    for round in 0_u64.. {
+        let now = node.addresses();
+        if !now.is_empty() && now != addresses {
+            log::info!("this machine's addresses are now {now:?}");
+            addresses = now;
+            converge.notify_one();
+        }
+        if !addresses.is_empty() {
+            let report = node.site.as_ref().map(|site| site.report());
+            let presence = Presence {
+                addresses: addresses.clone(),
+                epoch: report
+                    .as_ref()
+                    .and_then(|report| report.known.as_ref())
+                    .map_or(0, |known| known.epoch),
+                seated: report.is_none_or(|report| report.seated_as().is_some()),
+            };
+            notice.check(
+                async {
+                    discovery.publish(presence)?;
+                    discovery.round(&mut favourite).await
+                }
+                .await,
+            );
+        }
+        let interval = discovery.settings.interval.0;
+        let is_eager = round < EAGER_ROUNDS.into() && !discovery.hears_everyone();
+        // A little jitter keeps a fleet that booted together from asking together.
+        sleep(if is_eager {
+            EAGER_PAUSE.min(interval)
+        } else {
+            interval.mul_f64(0.8 + 0.2 * fastrand::f64())
+        })
+        .await;
+    }
+}
+
+async fn save(node: &Node, converge: &Notify) {
+    let (mut changes, mut notice) = (node.discovery.addresses.subscribe(), Notice::default());
+    loop {
+        let roster = SavedRoster {
+            instance: node.discovery.instance.clone(),
+            members: changes.borrow_and_update().clone(),
+        };
+        let is_saved = saved::roster(&node.agent.root).is_ok_and(|held| held == roster);
+        if is_saved
+            || notice
+                .check(saved::save_roster(&node.agent.root, &roster))
+                .is_some()
+        {
+            if !is_saved {
+                log::info!("the members are at {:?}", roster.members);
+                converge.notify_one();
+            }
+            _ = changes.changed().await;
+        } else {
+            _ = timeout(node.discovery.settings.interval.0, changes.changed()).await;
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The control plane's last known addresses, as the daemon saved them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+pub type Addresses = BTreeMap<String, Vec<IpAddr>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedRoster {
+    /// Random, and new with each disk. It tells a member that moved from a second of its name.
+    pub instance: String,
+    pub members: Addresses,
+}

@@ -1,0 +1,96 @@
+//! A member's place in etcd. It is saved beside etcd's data, so that it moves with a volume and
+//! is lost with a disk.
+
+use serde::{Deserialize, Serialize};
+
+/// One line of a cluster's history. Founding starts the first, and each restore another.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lineage {
+    /// 1 when founded. A restore raises it to at least the Unix time, so that the later of two
+    /// restores wins even if it never heard of the earlier.
+    pub epoch: u64,
+    /// Random, and etcd's cluster token.
+    pub id: String,
+}
+
+/// The numbers by which etcd knows a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Identity {
+    pub cluster: u64,
+    pub member: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stage {
+    /// It means to found the cluster, once the store and every member have recorded that.
+    Claiming,
+    /// Restored data is ready to take the place of the present data.
+    Restoring,
+    /// It starts alone, as the first member of its lineage.
+    Starting,
+    /// It is registered as a learner, and starts with no data.
+    Joining(Identity),
+    Seated(Identity),
+    /// It must stop, and move its data aside.
+    Retiring,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Seat {
+    pub member: String,
+    pub lineage: Lineage,
+    pub stage: Stage,
+    /// The other members when it joined; none for the first. It never changes, so that etcd is
+    /// not restarted for a setting that it reads only once.
+    pub joined: Vec<String>,
+    /// A restore has stopped etcd to read its data.
+    #[serde(default)]
+    pub paused: bool,
+}
+
+impl Seat {
+    /// The seat of a lineage's first member.
+    pub fn first(member: &str, lineage: Lineage, stage: Stage) -> Self {
+        Self {
+            member: member.to_owned(),
+            lineage,
+            stage,
+            joined: Vec::new(),
+            paused: false,
+        }
+    }
+
+    pub fn at(&self, stage: Stage) -> Self {
+        Self {
+            stage,
+            ..self.clone()
+        }
+    }
+
+    /// Names all of the seat that goes into etcd's config file.
+    pub fn launch(&self) -> String {
+        [std::slice::from_ref(&self.lineage.id), &self.joined]
+            .concat()
+            .join(",")
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        match self.stage {
+            Stage::Joining(identity) | Stage::Seated(identity) => Some(identity),
+            _ => None,
+        }
+    }
+
+    /// Whether etcd may run. A member that has lost its log must never start again: it would
+    /// found a second cluster, or vote without remembering what it promised.
+    pub fn may_run(&self, has_data: bool) -> bool {
+        !self.paused
+            && match self.stage {
+                Stage::Starting | Stage::Joining(_) => true,
+                Stage::Seated(_) => has_data,
+                Stage::Claiming | Stage::Restoring | Stage::Retiring => false,
+            }
+    }
+}

@@ -1,0 +1,366 @@
+//! etcd's folder: its data, and the seat that says whose data that is. Nothing here deletes data.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::fs::{self, At};
+use super::{Root, saved};
+use crate::config::etcd::Etcd;
+use crate::config::values::Mode;
+use crate::facts::seat::{Lineage, Seat};
+
+/// etcd keeps everything in this subfolder.
+const DATA: &str = "member";
+const SEAT: &str = "seat.json";
+const RESTORED: &str = "restored";
+
+/// Kept on the root disk, so that it outlasts etcd's volume.
+#[derive(Default, Serialize, Deserialize)]
+struct Memory {
+    known: Option<Lineage>,
+    /// The folder that has been seen to be a mount point.
+    volume: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Contents {
+    /// The newest lineage that this machine has heard of.
+    pub known: Option<Lineage>,
+    pub seat: Option<Seat>,
+    pub has_data: bool,
+}
+
+impl Contents {
+    /// The seat, if etcd may run on it.
+    pub fn runnable(self) -> Option<Seat> {
+        let is_current = |seat: &Seat| {
+            self.known
+                .as_ref()
+                .is_none_or(|known| known.epoch <= seat.lineage.epoch)
+        };
+        self.seat
+            .filter(|seat| seat.may_run(self.has_data) && is_current(seat))
+    }
+}
+
+#[derive(Clone)]
+pub struct EtcdDisk {
+    folder: PathBuf,
+    memory: PathBuf,
+    require_mount: bool,
+}
+
+impl EtcdDisk {
+    pub fn new(root: &Root, config: &Etcd) -> Result<Self> {
+        Ok(Self {
+            folder: root.follow(&config.data_dir)?,
+            memory: saved::path(root, "etcd.json")?,
+            require_mount: config.require_mount,
+        })
+    }
+
+    /// Fails when it cannot tell, which is never the same as being empty.
+    pub fn contents(&self) -> Result<Contents> {
+        let memory = self.mounted_memory()?;
+        let seat: Option<Seat> = saved::read(&self.folder.join(SEAT))?;
+        let has_log = fs::list(&self.folder.join(DATA).join("wal"))?
+            .iter()
+            .any(|name| name.ends_with(".wal"));
+        let has_data = has_log || seat.is_none() && fs::inspect(&self.database())?.is_some();
+        // Of equal epochs the last wins, which is the seat's.
+        let lineages = memory
+            .known
+            .into_iter()
+            .chain(seat.as_ref().map(|seat| seat.lineage.clone()));
+        Ok(Contents {
+            known: lineages.max_by_key(|lineage| lineage.epoch),
+            seat,
+            has_data,
+        })
+    }
+
+    /// A folder that cannot be judged has none. The daemon says why.
+    pub fn runnable_seat(&self) -> Option<Seat> {
+        self.contents().ok()?.runnable()
+    }
+
+    pub fn remember(&self, lineage: &Lineage) -> Result<()> {
+        let mut memory = self.mounted_memory()?;
+        memory.known.take_if(|known| known.epoch <= lineage.epoch);
+        memory.known.get_or_insert_with(|| lineage.clone());
+        memory.volume = self.is_mount_point()?.then(|| self.folder.clone());
+        saved::write(&self.memory, &memory)
+    }
+
+    pub fn save(&self, seat: &Seat) -> Result<()> {
+        self.mounted_memory()?;
+        saved::write(&self.folder.join(SEAT), seat)?;
+        self.remember(&seat.lineage)
+    }
+
+    /// Moves the data aside and gives up the seat. etcd must have stopped.
+    pub fn vacate(&self) -> Result<()> {
+        if let Some(known) = self.contents()?.known {
+            self.remember(&known)?;
+        }
+        self.move_aside()?;
+        fs::remove(&self.folder.join(SEAT))?;
+        fs::flush_folders([self.folder.clone()].into())
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.folder.join(DATA).join("snap/db")
+    }
+
+    /// An empty private folder on etcd's filesystem. What a killed run left in it is dropped.
+    pub fn scratch(&self, purpose: &str) -> Result<PathBuf> {
+        self.mounted_memory()?;
+        let folder = self.folder.join(format!("scratch-{purpose}"));
+        remove_tree(&folder)?;
+        fs::create_folder(&self.folder, Mode::PRIVATE_FOLDER)?;
+        fs::create_folder(&folder, Mode::PRIVATE_FOLDER)?;
+        Ok(folder)
+    }
+
+    /// Makes `prepared`, a data folder on this filesystem, the one that [`Self::adopt_restored`]
+    /// takes for `lineage`.
+    pub fn stage_restored(&self, prepared: &Path, lineage: &Lineage) -> Result<()> {
+        let folder = File::open(prepared).at("open", prepared)?;
+        nix::unistd::syncfs(&folder)
+            .map_err(std::io::Error::from)
+            .at("flush", prepared)?;
+        fs::rename(prepared, &self.restored(lineage))?;
+        fs::flush_folders([self.folder.clone()].into())
+    }
+
+    /// Puts restored data in the place of the present data. It can be repeated after a crash at
+    /// any point, and etcd must have stopped.
+    pub fn adopt_restored(&self, lineage: &Lineage) -> Result<()> {
+        let restored = self.restored(lineage);
+        let data = restored.join(DATA);
+        if fs::inspect(&data)?.is_some() {
+            self.move_aside()?;
+            fs::rename(&data, &self.folder.join(DATA))?;
+        }
+        fs::remove_if_empty(&restored);
+        fs::flush_folders([self.folder.clone()].into())
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        let space = nix::sys::statvfs::statvfs(&self.folder).ok()?;
+        Some(space.blocks_available() * space.fragment_size())
+    }
+
+    /// Keeps the daemon and an operator's command from changing the seat at once.
+    pub async fn lock(&self) -> Result<File> {
+        let path = self.memory.with_extension("lock");
+        fs::create_folder(fs::parent(&path), Mode::PRIVATE_FOLDER)?;
+        let file = File::create(&path).at("open", &path)?;
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(file),
+                Err(std::fs::TryLockError::WouldBlock) => {
+                    tokio::time::sleep(Duration::from_millis(20)).await
+                }
+                Err(std::fs::TryLockError::Error(error)) => {
+                    return Err(fs::failure("lock", &path, error));
+                }
+            }
+        }
+    }
+
+    fn restored(&self, lineage: &Lineage) -> PathBuf {
+        self.folder.join(format!("{RESTORED}-{}", lineage.epoch))
+    }
+
+    fn move_aside(&self) -> Result<()> {
+        let data = self.folder.join(DATA);
+        if fs::inspect(&data)?.is_some() {
+            let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+            let aside = self
+                .folder
+                .join(format!("aside-{}", time.replace(['-', ':'], "")));
+            fs::rename(&data, &aside)?;
+            fs::flush_folders([self.folder.clone()].into())?;
+            log::warn!(
+                "moved etcd's data to {}; delete it once it is not needed",
+                aside.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Every read and write starts here, so that none happens under a bare mount point.
+    fn mounted_memory(&self) -> Result<Memory> {
+        let memory: Memory = saved::read(&self.memory)?.unwrap_or_default();
+        let expected = self.require_mount || memory.volume.as_ref() == Some(&self.folder);
+        ensure!(
+            !expected || self.is_mount_point()?,
+            "waiting for etcd's volume to be mounted at {}; if it has none any more, unset etcd.requireMount and delete {}",
+            self.folder.display(),
+            self.memory.display()
+        );
+        Ok(memory)
+    }
+
+    fn is_mount_point(&self) -> Result<bool> {
+        let device = |path| anyhow::Ok(fs::inspect(path)?.map(|found| found.dev()));
+        let own = device(&self.folder)?;
+        // A bind mount from the same filesystem has its parent's device, and shows only here.
+        let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+        let listed = mounts
+            .lines()
+            .any(|line| line.split(' ').nth(4) == self.folder.to_str());
+        Ok(listed || own.is_some() && own != device(fs::parent(&self.folder))?)
+    }
+}
+
+pub fn remove_tree(folder: &Path) -> Result<()> {
+    match std::fs::remove_dir_all(folder) {
+        Err(error) if fs::is_absent(&error) => Ok(()),
+        outcome => outcome.at("remove", folder),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::facts::seat::{Identity, Stage};
+
+    fn disk(require_mount: bool) -> (tempfile::TempDir, EtcdDisk) {
+        let tree = tempfile::tempdir().unwrap();
+        let config = Etcd {
+            require_mount,
+            ..Etcd::default()
+        };
+        let disk = EtcdDisk::new(&Root::offline(tree.path()).unwrap(), &config).unwrap();
+        (tree, disk)
+    }
+
+    fn lineage(epoch: u64) -> Lineage {
+        Lineage {
+            epoch,
+            id: "x".into(),
+        }
+    }
+
+    fn seated() -> Seat {
+        Seat::first(
+            "a",
+            lineage(1),
+            Stage::Seated(Identity {
+                cluster: 1,
+                member: 2,
+            }),
+        )
+    }
+
+    fn write_log(folder: &Path, text: &str) {
+        fs::write(
+            &folder.join("member/wal/0.wal"),
+            text.as_bytes(),
+            Mode::PRIVATE,
+        )
+        .unwrap();
+    }
+
+    fn logs_aside(disk: &EtcdDisk) -> Vec<String> {
+        let names = fs::list(&disk.folder)
+            .unwrap()
+            .into_iter()
+            .filter(|name| name.starts_with("aside-"));
+        names
+            .map(|name| std::fs::read_to_string(disk.folder.join(name).join("wal/0.wal")).unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn nothing_is_written_under_a_bare_mount_point() {
+        let (tree, disk) = disk(true);
+        assert!(
+            disk.contents()
+                .unwrap_err()
+                .to_string()
+                .contains("to be mounted")
+        );
+        assert!(
+            disk.save(&seated()).is_err() && disk.scratch("x").is_err() && disk.vacate().is_err()
+        );
+        assert!(fs::list(tree.path()).unwrap().is_empty());
+    }
+
+    #[test]
+    fn a_folder_that_was_once_a_volume_is_not_taken_for_a_blank_disk() {
+        let (_tree, disk) = disk(false);
+        saved::write(
+            &disk.memory,
+            &Memory {
+                known: None,
+                volume: Some(disk.folder.clone()),
+            },
+        )
+        .unwrap();
+        assert!(disk.contents().is_err());
+    }
+
+    #[test]
+    fn a_member_may_not_run_without_its_log_or_after_a_newer_epoch() {
+        let (_tree, disk) = disk(false);
+        disk.save(&seated()).unwrap();
+        assert_eq!(disk.contents().unwrap().runnable(), None);
+        write_log(&disk.folder, "old");
+        assert_eq!(disk.contents().unwrap().runnable(), Some(seated()));
+        disk.remember(&lineage(2)).unwrap();
+        assert_eq!(disk.contents().unwrap().runnable(), None);
+    }
+
+    #[test]
+    fn vacating_keeps_the_data_and_the_memory_of_the_cluster() {
+        let (_tree, disk) = disk(false);
+        disk.save(&seated()).unwrap();
+        write_log(&disk.folder, "old");
+        disk.vacate().unwrap();
+        assert_eq!(
+            disk.contents().unwrap(),
+            Contents {
+                known: Some(lineage(1)),
+                ..Contents::default()
+            }
+        );
+        assert_eq!(logs_aside(&disk), ["old"]);
+    }
+
+    #[test]
+    fn adopting_restored_data_twice_moves_only_the_old_data_aside() {
+        let (_tree, disk) = disk(false);
+        write_log(&disk.folder, "old");
+        let prepared = disk.scratch("restore").unwrap();
+        write_log(&prepared, "new");
+        disk.stage_restored(&prepared, &lineage(2)).unwrap();
+        disk.adopt_restored(&lineage(2)).unwrap();
+        disk.adopt_restored(&lineage(2)).unwrap();
+        assert_eq!(
+            std::fs::read(disk.folder.join("member/wal/0.wal")).unwrap(),
+            b"new"
+        );
+        assert_eq!(logs_aside(&disk), ["old"]);
+    }
+
+    #[test]
+    fn a_seat_of_the_first_format_opens_and_one_of_a_later_format_is_no_blank_disk() {
+        let (_tree, disk) = disk(false);
+        let text = r#"{"format":1,"member":"a","lineage":{"epoch":1,"id":"x"},"stage":{"seated":{"cluster":1,"member":2}},"joined":[]}"#;
+        let store = |text: &str| {
+            fs::write(&disk.folder.join(SEAT), text.as_bytes(), Mode::PRIVATE).unwrap()
+        };
+        store(text);
+        assert_eq!(disk.contents().unwrap().seat, Some(seated()));
+        store(&text.replace("\"format\":1", "\"format\":2"));
+        assert!(disk.contents().is_err());
+    }
+}

@@ -1,0 +1,61 @@
+//! A member's certificate authorities, from its secrets folder.
+
+use std::sync::Arc;
+
+use super::Builder;
+use super::resource::{Certificate, ResourceId};
+use crate::config::at;
+use crate::config::control_plane::ControlPlane;
+use crate::config::values::{AbsolutePath, Secrets};
+use crate::pki::{self, Issued, LeafSpec};
+
+/// The stems of the authorities' files.
+pub const CLUSTER: &str = "ca";
+pub const ETCD: &str = "etcd-ca";
+
+/// An authority's two files, or `None` if they were not read, as under `validate`.
+pub fn files(plane: &ControlPlane, secrets: &Secrets, stem: &str) -> Option<Issued> {
+    Some(Issued {
+        certificate: plane.secret(&format!("{stem}.crt"), secrets)?,
+        key: plane.secret(&format!("{stem}.key"), secrets)?,
+    })
+}
+
+pub struct Authority {
+    /// As PEM, for those who trust it.
+    pub certificate: String,
+    signer: Arc<pki::Authority>,
+}
+
+impl Authority {
+    /// `None` if its files were not read, or have a problem, which is reported.
+    pub fn load(
+        plane: &ControlPlane,
+        secrets: &Secrets,
+        stem: &str,
+        out: &mut Builder,
+    ) -> Option<Self> {
+        let Issued { certificate, key } = files(plane, secrets, stem)?;
+        let signer = match certificate.contains("PRIVATE KEY") {
+            true => Err(anyhow::anyhow!(
+                "the certificate's file, which is public, holds a private key"
+            )),
+            false => pki::Authority::load(&certificate, &key),
+        };
+        let signer = signer.map_err(|cause| format!("{stem}.crt and {stem}.key: {cause:#}"));
+        Some(Self {
+            signer: Arc::new(out.checked(at!["controlPlane", "secrets"], signer)?),
+            certificate,
+        })
+    }
+
+    /// Adds `<stem>.crt` and `<stem>.key`.
+    pub fn issue(&self, stem: &str, leaf: LeafSpec, out: &mut Builder) -> ResourceId {
+        out.add(Certificate {
+            path: AbsolutePath::known(format!("{stem}.crt")),
+            key_path: AbsolutePath::known(format!("{stem}.key")),
+            leaf,
+            authority: self.signer.clone(),
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! The loopback balancer: its back ends and its units.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::discovery::{self, API_PORT, Names};
+use super::resource::{Command, Entry, Unit};
+use super::unit_file::{self, UnitFile};
+use super::{Builder, agent, formats, join};
+use crate::config::discovery::Balancer;
+use crate::config::values::{Known, UnitName};
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+
+/// As in the socket's unit.
+const PORT: u16 = 6444;
+const SOCKET: &str = "nodeboot-balancer.socket";
+const SERVICE: &str = "nodeboot-balancer.service";
+/// Not in `/etc/nodeboot`, which an operator may well close to other users.
+const SETTINGS: &str = "/etc/nodeboot-balancer.json";
+
+/// The file that the balancer follows. It holds no secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    pub backends: Vec<SocketAddr>,
+    /// The name in the API servers' certificates.
+    pub server_name: String,
+    /// The file with the cluster's CA.
+    pub authority: PathBuf,
+    pub checks: Balancer,
+}
+
+pub fn url() -> String {
+    format!("https://127.0.0.1:{PORT}")
+}
+
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
+    out.render(at!["discovery"]);
+    let addresses = discovery::roster(config, facts).into_values().flatten();
+    let settings = Settings {
+        backends: addresses
+            .map(|address| SocketAddr::new(address, API_PORT))
+            .collect(),
+        server_name: Names::of(config).api(),
+        authority: join::CA.into(),
+        checks: config.discovery.balancer,
+    };
+    // Not an input: the balancer follows it without a restart, which would cut every watch.
+    let mut after = vec![out.add(Entry::file(SETTINGS, formats::json(&json!(settings))))];
+
+    let (program, installed) = agent::binary(facts, out);
+    let command = Command {
+        program,
+        arguments: vec!["balance".into(), SETTINGS.into()],
+    };
+    let mut inputs = vec![
+        out.add(unit_file::shipped(
+            SERVICE,
+            include_str!("../../../units/nodeboot-balancer.service"),
+        )),
+        out.add(
+            UnitFile::section("Service")
+                .command("ExecStart", &command)
+                .dropin(SERVICE),
+        ),
+    ];
+    inputs.extend(installed);
+    after.extend(inputs.clone());
+    let socket = out.add(unit_file::shipped(
+        SOCKET,
+        include_str!("../../../units/nodeboot-balancer.socket"),
+    ));
+    let socket = out.add_after(Unit::started(UnitName::known(SOCKET), vec![socket]), after);
+    // The first connection starts it.
+    let service = Unit {
+        enabled: None,
+        running: None,
+        ..Unit::started(UnitName::known(SERVICE), inputs)
+    };
+    out.add_after(service, vec![socket]);
+}

@@ -1,0 +1,116 @@
+//! The control plane's stable names, the hosts block that resolves them, and the daemon's unit.
+
+use super::resource::{Command, Kind, ResourceId, Spec, Unit};
+use super::unit_file::{self, UnitFile};
+use super::{Builder, agent, join, kubelet};
+use crate::config::saved::Loaded;
+use crate::config::values::{Known, UnitName};
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+use crate::facts::roster::Addresses;
+
+pub const API_PORT: u16 = 6443;
+const UNIT: &str = "nodeboot.service";
+
+/// The names under `internal.<cluster>`.
+#[derive(Clone, Debug)]
+pub struct Names {
+    zone: String,
+}
+
+impl Names {
+    pub fn new(cluster: &str) -> Self {
+        Self {
+            zone: format!("internal.{cluster}"),
+        }
+    }
+
+    /// A config that runs the daemon has a cluster's name.
+    pub fn of(config: &NodeConfig) -> Self {
+        Self::new(config.cluster.name.as_deref().unwrap_or_default())
+    }
+
+    pub fn zone(&self) -> String {
+        self.zone.clone()
+    }
+
+    pub fn api(&self) -> String {
+        format!("api.{}", self.zone)
+    }
+
+    pub fn etcd(&self, member: &str) -> String {
+        format!("etcd-{member}.{}", self.zone)
+    }
+
+    /// In the certificate of every member's etcd, and in no DNS.
+    pub fn any_etcd(&self) -> String {
+        format!("etcd.{}", self.zone)
+    }
+
+    /// In the certificate of every member's sidecar, and in no DNS.
+    pub fn sidecar(&self) -> String {
+        format!("sidecar.{}", self.zone)
+    }
+
+    pub fn peer_url(&self, member: &str) -> String {
+        format!("https://{}:{}", self.etcd(member), super::etcd::PEER_PORT)
+    }
+
+    pub fn member_of_peer_url<'a>(&self, url: &'a str) -> Option<&'a str> {
+        let (member, _) = url.strip_prefix("https://etcd-")?.split_once('.')?;
+        (self.peer_url(member) == url).then_some(member)
+    }
+}
+
+/// The members' last known addresses. A member's own are those that it has now.
+pub fn roster(config: &NodeConfig, facts: &Facts) -> Addresses {
+    let mut roster = facts.roster.clone();
+    if let Some(plane) = &config.control_plane {
+        roster.insert(
+            plane.member().into(),
+            kubelet::node_addresses(config, facts),
+        );
+    }
+    roster
+}
+
+pub fn render_hosts(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
+    out.render(at!["discovery"]);
+    let (names, roster) = (Names::of(config), roster(config, facts));
+    let pairs = || {
+        roster
+            .iter()
+            .flat_map(|(member, addresses)| addresses.iter().map(move |address| (*address, member)))
+    };
+    let own = pairs().map(|(address, member)| (address, names.etcd(member)));
+    out.add(Spec::HostsBlock(
+        own.chain(pairs().map(|(address, _)| (address, names.api())))
+            .collect(),
+    ));
+}
+
+/// The daemon comes last, so that it finds the CA and the programs that it is to start.
+pub fn render_daemon(loaded: &Loaded, facts: &Facts, out: &mut Builder) {
+    out.render(at!["discovery"]);
+    let is_authority = |id: &ResourceId| id.name == join::CA;
+    let after = out.ids(|resource| resource.id.kind == Kind::Asset || is_authority(&resource.id));
+    let (program, installed) = agent::binary(facts, out);
+    let command = Command {
+        program,
+        arguments: vec!["daemon".into()],
+    };
+    let mut inputs = vec![
+        out.add(unit_file::shipped(
+            UNIT,
+            include_str!("../../../units/nodeboot.service"),
+        )),
+        out.add(
+            UnitFile::section("Service")
+                .command("ExecStart", &command)
+                .dropin(UNIT),
+        ),
+        agent::saved_config(loaded, out),
+    ];
+    inputs.extend(installed);
+    out.add_after(Unit::started(UnitName::known(UNIT), inputs), after);
+}

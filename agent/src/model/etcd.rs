@@ -1,0 +1,199 @@
+//! etcd: its certificates, its config file and its unit. The seat says whether it runs.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use serde_json::{Value, json};
+
+use super::authorities::{self, Authority};
+use super::discovery::Names;
+use super::resource::{Command, Component, Entry, Kind, ResourceId, Retention, Unit};
+use super::unit_file::{self, UnitFile};
+use super::{Builder, agent, assets, formats, kubelet};
+use crate::config::control_plane::ControlPlane;
+use crate::config::etcd::{Etcd, External};
+use crate::config::values::{AbsolutePath, HttpUrl, Known, Secrets, UnitName};
+use crate::config::versions::Program;
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+use crate::facts::seat::Seat;
+use crate::pki::{LeafSpec, Usage};
+
+pub const CLIENT_PORT: u16 = 2379;
+pub const PEER_PORT: u16 = 2380;
+pub const UNIT: &str = "etcd.service";
+const CONFIG: &str = "/etc/kubernetes/etcd.yaml";
+
+/// What the API server reaches etcd with. [`CLIENT`] is the stem of a certificate and its key.
+pub const CA: &str = "/etc/kubernetes/pki/etcd/ca.crt";
+pub const CLIENT: &str = "/etc/kubernetes/pki/apiserver-etcd-client";
+const SERVER: &str = "/etc/kubernetes/pki/etcd/server";
+const PEER: &str = "/etc/kubernetes/pki/etcd/peer";
+
+/// How the API server reaches etcd.
+pub struct Access {
+    pub servers: Vec<String>,
+    /// The files at [`CA`] and [`CLIENT`].
+    pub inputs: Vec<ResourceId>,
+}
+
+/// Where a program of etcd's release is. The archive has them side by side.
+pub fn program(config: &NodeConfig, name: &str) -> Option<AbsolutePath> {
+    let asset = config.asset(Program::Etcd.asset())?;
+    let installed = asset
+        .install
+        .as_ref()
+        .and_then(|install| install.path.parent());
+    installed
+        .or(asset.extract.as_ref().map(|extract| extract.to.clone()))?
+        .join(name)
+        .ok()
+}
+
+/// `None` on a worker, and when the secrets were not read.
+pub fn render(
+    config: &NodeConfig,
+    secrets: &Secrets,
+    facts: &Facts,
+    out: &mut Builder,
+) -> Option<Access> {
+    let plane = config.control_plane.as_ref()?;
+    out.render_component(at!["etcd"], Component::Etcd);
+    if let Some(external) = &config.etcd.external {
+        return outside(external, secrets, out);
+    }
+    let binary = assets::binary(config, Program::Etcd, "etcd", out)?;
+    let authority = Authority::load(plane, secrets, authorities::ETCD, out)?;
+    let names = Names::of(config);
+    let ca = out.add(Entry::file(CA, &*authority.certificate));
+    out.retain(&ca, Retention::Kept);
+    let client = LeafSpec::new(
+        "kube-apiserver-etcd-client",
+        Usage::Client,
+        plane.certificate_lifetime.0,
+    );
+    let client = authority.issue(CLIENT, client, out);
+
+    // etcd reads its certificates at each handshake, so a new one needs no restart.
+    let leaf = own_leaf(config, plane, facts);
+    let mut after = Vec::from([SERVER, PEER].map(|stem| authority.issue(stem, leaf.clone(), out)));
+    after.push(ResourceId::new(Kind::Hosts, "/etc/hosts"));
+    let mut inputs = vec![
+        ca.clone(),
+        out.add(unit_file::shipped(
+            UNIT,
+            include_str!("../../../units/etcd.service"),
+        )),
+    ];
+    inputs.extend(binary.asset);
+
+    let seat = facts
+        .seat
+        .as_ref()
+        .filter(|seat| seat.member == plane.member());
+    if let Some(seat) = seat {
+        let (nodeboot, installed) = agent::binary(facts, out);
+        after.extend(installed);
+        let check = Command {
+            program: nodeboot,
+            arguments: vec!["etcd".into(), "may-start".into(), seat.launch()],
+        };
+        let start = Command {
+            program: binary.path,
+            arguments: vec![format!("--config-file={CONFIG}")],
+        };
+        let service = UnitFile::section("Service")
+            .command("ExecStartPre", &check)
+            .command("ExecStart", &start);
+        inputs.push(out.add(service.dropin(UNIT)));
+        inputs.push(out.add(Entry::file(
+            CONFIG,
+            formats::yaml(&settings(&config.etcd, &names, seat)),
+        )));
+    }
+    let runs = Some(seat.is_some());
+    out.add_after(
+        Unit {
+            enabled: runs,
+            running: runs,
+            ..Unit::started(UnitName::known(UNIT), inputs)
+        },
+        after,
+    );
+    Some(Access {
+        servers: vec![format!("https://127.0.0.1:{CLIENT_PORT}")],
+        inputs: vec![ca, client],
+    })
+}
+
+fn outside(external: &External, secrets: &Secrets, out: &mut Builder) -> Option<Access> {
+    let inputs = vec![
+        out.add(Entry::file(CA, secrets.get(&external.ca)?)),
+        out.add(Entry::secret(
+            format!("{CLIENT}.crt"),
+            secrets.get(&external.certificate)?,
+        )),
+        out.add(Entry::secret(
+            format!("{CLIENT}.key"),
+            secrets.get(&external.key)?,
+        )),
+    ];
+    Some(Access {
+        servers: external.endpoints.iter().map(HttpUrl::trimmed).collect(),
+        inputs,
+    })
+}
+
+/// etcd checks a peer's source address against its certificate, and the source may be the
+/// machine's primary address even where the node has another.
+fn own_leaf(config: &NodeConfig, plane: &ControlPlane, facts: &Facts) -> LeafSpec {
+    let names = Names::of(config);
+    let loopback = [
+        IpAddr::from(Ipv4Addr::LOCALHOST),
+        Ipv6Addr::LOCALHOST.into(),
+    ];
+    LeafSpec {
+        dns_names: vec![
+            names.etcd(plane.member()),
+            names.any_etcd(),
+            "localhost".into(),
+        ],
+        addresses: [
+            &kubelet::node_addresses(config, facts),
+            &facts.addresses,
+            &loopback[..],
+        ]
+        .concat(),
+        ..LeafSpec::new(
+            format!("etcd-{}", plane.member()),
+            Usage::ServerAndClient,
+            plane.certificate_lifetime.0,
+        )
+    }
+}
+
+/// It holds no address, so that a new one needs no restart. Go takes 0.0.0.0 for both families.
+fn settings(config: &Etcd, names: &Names, seat: &Seat) -> Value {
+    let tls = |stem: &str| json!({"cert-file": format!("{stem}.crt"), "key-file": format!("{stem}.key"), "trusted-ca-file": CA, "client-cert-auth": true});
+    let members = seat.joined.iter().chain([&seat.member]);
+    let members =
+        Vec::from_iter(members.map(|member| format!("{member}={}", names.peer_url(member))));
+    let mut settings = json!({
+        "name": seat.member,
+        "data-dir": config.data_dir,
+        "listen-client-urls": format!("https://0.0.0.0:{CLIENT_PORT}"),
+        "listen-peer-urls": format!("https://0.0.0.0:{PEER_PORT}"),
+        "advertise-client-urls": format!("https://{}:{CLIENT_PORT}", names.etcd(&seat.member)),
+        "initial-advertise-peer-urls": names.peer_url(&seat.member),
+        "initial-cluster": members.join(","),
+        "initial-cluster-state": if seat.joined.is_empty() { "new" } else { "existing" },
+        "initial-cluster-token": seat.lineage.id,
+        "client-transport-security": tls(SERVER),
+        "peer-transport-security": tls(PEER),
+        "quota-backend-bytes": config.quota_bytes(),
+        "snapshot-count": 10_000,
+        // Keeps the API server's idle watches current, as kubeadm does. In nanoseconds.
+        "experimental-watch-progress-notify-interval": 5_000_000_000_u64,
+    });
+    formats::overlay(&mut settings, &config.config);
+    settings
+}
