@@ -15,6 +15,7 @@ pub mod host;
 pub mod logging;
 pub mod model;
 pub mod pki;
+pub mod setup;
 pub mod source;
 
 pub use cli::main;

@@ -62,6 +62,10 @@ pub fn digest_of(path: &Path, like: &Digest) -> Result<Digest> {
     (std::fs::File::open(path).and_then(|file| Hashing::new(file, like).finish())).at("read", path)
 }
 
+pub fn is_digest_of(bytes: &[u8], digest: &Digest) -> bool {
+    (Hashing::new(bytes, digest).finish()).is_ok_and(|found| found == *digest)
+}
+
 /// Tells whether an unpacked file still has its content. BLAKE3, as it adds least to an install.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint(String);

@@ -20,7 +20,7 @@ use tokio::task::block_in_place;
 
 pub use cache::Cache;
 pub use compression::decompress;
-pub use hashing::{Fingerprint, digest_of};
+pub use hashing::{Fingerprint, digest_of, is_digest_of};
 pub use staging::{Item, Shape, Staged};
 
 use crate::config::assets::{Download, Extract};

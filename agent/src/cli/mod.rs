@@ -2,9 +2,11 @@
 
 mod apply;
 mod balance;
+mod credentials;
 mod daemon;
 mod etcd;
 mod flags;
+mod init;
 mod lock;
 mod output;
 mod plan;
@@ -43,6 +45,16 @@ enum Command {
     Validate,
     /// Turn the config's versions into URLs and hashes
     Lock(lock::Args),
+    /// Create a cluster's keys and its nodes' configs
+    Init(init::Args),
+    /// Make join tokens
+    #[command(subcommand)]
+    Token(credentials::Token),
+    /// Print a short-lived kubeconfig for an administrator
+    Kubeconfig(credentials::Kubeconfig),
+    /// Rotate the key that encrypts Secrets
+    #[command(subcommand)]
+    Secrets(credentials::Secrets),
     /// Run the service that finds the control plane and looks after etcd
     Daemon,
     /// Operate etcd, on a control-plane member
@@ -87,6 +99,10 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Plan(args) => plan::run(globals, args).await,
         Command::Validate => validate::run(globals).await,
         Command::Lock(args) => lock::run(globals, args).await,
+        Command::Init(args) => init::run(globals, args),
+        Command::Token(command) => credentials::token(globals, command).await,
+        Command::Kubeconfig(args) => credentials::kubeconfig(globals, args).await,
+        Command::Secrets(command) => credentials::secrets(globals, command).await,
         Command::Daemon => daemon::run(globals).await,
         Command::Etcd(command) => etcd::run(globals, command).await,
         Command::Balance(args) => balance::run(args).await,

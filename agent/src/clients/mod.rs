@@ -2,6 +2,7 @@
 
 pub mod cluster_info;
 pub mod etcd;
+pub mod kubernetes;
 pub mod rfc2136;
 pub mod route53;
 pub mod sidecar;

@@ -79,6 +79,13 @@ downloaded! {
     }
 }
 
+downloaded! {
+    /// A file of Kubernetes objects.
+    Manifest {
+        name: Name,
+    }
+}
+
 pub type Package = ShortOrLong<PackageName, PackageFile>;
 
 checked_text!(
@@ -196,6 +203,15 @@ pub(super) fn check(config: &NodeConfig, findings: &mut Findings) {
     }
     for (index, image) in config.images.iter().enumerate() {
         usable(at!["images", index], &|arch| image.download(arch));
+    }
+    let manifests = config
+        .control_plane
+        .iter()
+        .flat_map(|plane| &plane.manifests);
+    for (index, manifest) in manifests.enumerate() {
+        usable(at!["controlPlane", "manifests", index], &|arch| {
+            manifest.download(arch)
+        });
     }
     for (index, package) in config.packages.iter().enumerate() {
         if let Package::Long(file) = package {

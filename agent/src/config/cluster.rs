@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Cidr, DnsName, HttpUrl, OneOrMany, Secret, Sha256, one_per_family};
+use super::assets::ImageName;
+use super::values::{
+    Cidr, DnsName, Fragment, HttpUrl, OneOrMany, Secret, Sha256, Version, one_per_family,
+};
 use super::{Findings, at};
 
 /// By convention the cluster's DNS Service has the tenth address of the range.
@@ -28,6 +31,31 @@ pub struct Cluster {
     pub domain: Option<DnsName>,
     /// The name servers that pods use. By default the tenth address of the first Service range.
     pub dns: Vec<IpAddr>,
+    /// Where Kubernetes's own images are. `registry.k8s.io` by default.
+    pub image_repository: Option<ImageName>,
+    /// A cloud controller manager, which you add, initialises the nodes.
+    pub external_cloud_provider: bool,
+    pub kube_proxy: KubeProxy,
+}
+
+/// Members apply all of it. On a worker, `mode` loads the modules.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct KubeProxy {
+    /// `iptables` by default.
+    pub mode: Option<ProxyMode>,
+    pub image: Option<ImageName>,
+    /// KubeProxyConfiguration fields, laid over the generated ones.
+    pub config: Fragment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyMode {
+    Iptables,
+    Nftables,
+    Ipvs,
+    Off,
 }
 
 /// The cluster's CA. Give one of the two.
@@ -54,9 +82,30 @@ impl Cluster {
 
     pub fn dns(&self) -> Vec<IpAddr> {
         match self.dns.is_empty() {
-            true => Vec::from_iter(self.service_cidrs()[0].address(DNS_OFFSET)),
+            true => Vec::from_iter(self.dns_service()),
             false => self.dns.clone(),
         }
+    }
+
+    /// The DNS Service's address. `dns` may name a cache on each node instead.
+    pub fn dns_service(&self) -> Option<IpAddr> {
+        let range = self.service_cidrs()[0];
+        let listed = self
+            .dns
+            .iter()
+            .copied()
+            .find(|address| range.0.contains(address));
+        listed.or(range.address(DNS_OFFSET))
+    }
+
+    pub fn image_repository(&self) -> &str {
+        (self.image_repository.as_deref())
+            .map_or("registry.k8s.io", |name| name.trim_end_matches('/'))
+    }
+
+    /// One of Kubernetes's own images.
+    pub fn image(&self, name: &str, version: &Version) -> String {
+        format!("{}/{name}:v{version}", self.image_repository()).replace('+', "_")
     }
 
     pub(super) fn check(&self, findings: &mut Findings) {

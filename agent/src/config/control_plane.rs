@@ -5,12 +5,30 @@ use std::collections::BTreeSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{AbsolutePath, DnsName, Secrets, Source, Span, checked_text, expect};
+use super::assets::Manifest;
+use super::cluster::Cluster;
+use super::components::{
+    Admission, Audit, Component, CoreDns, Host, JoinToken, Oidc, OwnCertificate,
+};
+use super::values::{AbsolutePath, DnsName, Secret, Secrets, Source, Span, checked_text, expect};
 use super::{Findings, at};
 use crate::source::Location;
 
 /// The files that a member reads from its secrets folder.
-const SECRET_FILES: [&str; 4] = ["ca.crt", "ca.key", "etcd-ca.crt", "etcd-ca.key"];
+const SECRET_FILES: [&str; 9] = [
+    "ca.crt",
+    "ca.key",
+    "etcd-ca.crt",
+    "etcd-ca.key",
+    "front-proxy-ca.crt",
+    "front-proxy-ca.key",
+    SERVICE_ACCOUNT_KEY,
+    SERVICE_ACCOUNT_PUBLIC,
+    ENCRYPTION_KEYS,
+];
+pub const SERVICE_ACCOUNT_KEY: &str = "sa.key";
+pub const SERVICE_ACCOUNT_PUBLIC: &str = "sa.pub";
+pub const ENCRYPTION_KEYS: &str = "encryption-keys.json";
 
 checked_text!(
     /// A member's stable name, such as `a`.
@@ -33,6 +51,21 @@ pub struct ControlPlane {
     pub secrets: AbsolutePath,
     /// How long the certificates last that a member issues to itself.
     pub certificate_lifetime: Span,
+    /// Let ordinary pods run on members.
+    pub schedulable: bool,
+    /// More names and addresses for the API servers' certificates.
+    pub api_names: Vec<Host>,
+    pub api_certificates: Vec<OwnCertificate>,
+    pub api_server: Component,
+    pub controller_manager: Component,
+    pub scheduler: Component,
+    pub audit: Audit,
+    pub admission: Admission,
+    pub oidc: Option<Oidc>,
+    pub core_dns: CoreDns,
+    /// Kubernetes objects to keep applied, such as a CNI's.
+    pub manifests: Vec<Manifest>,
+    pub tokens: Vec<JoinToken>,
 }
 
 impl Default for ControlPlane {
@@ -42,6 +75,18 @@ impl Default for ControlPlane {
             members: Vec::new(),
             secrets: AbsolutePath::known("/etc/nodeboot/secrets"),
             certificate_lifetime: Span::seconds(365 * 24 * 3600),
+            schedulable: false,
+            api_names: Vec::new(),
+            api_certificates: Vec::new(),
+            api_server: Component::default(),
+            controller_manager: Component::default(),
+            scheduler: Component::default(),
+            audit: Audit::default(),
+            admission: Admission::default(),
+            oidc: None,
+            core_dns: CoreDns::default(),
+            manifests: Vec::new(),
+            tokens: Vec::new(),
         }
     }
 }
@@ -69,7 +114,49 @@ impl ControlPlane {
         SECRET_FILES.into_iter().map(|name| self.file(name))
     }
 
-    pub(super) fn check(&self, findings: &mut Findings) {
+    pub(super) fn secrets(&self) -> impl Iterator<Item = &Secret> {
+        let pairs = self
+            .api_certificates
+            .iter()
+            .flat_map(|own| [&own.certificate, &own.key]);
+        (self.tokens.iter().map(|listed| &listed.token))
+            .chain(pairs)
+            .chain(self.oidc.iter().flat_map(|oidc| &oidc.ca))
+    }
+
+    pub(super) fn check(&self, cluster: &Cluster, findings: &mut Findings) {
+        if self
+            .oidc
+            .as_ref()
+            .is_some_and(|oidc| !oidc.has_https_issuer())
+        {
+            findings.add(
+                at!["controlPlane", "oidc", "issuer"],
+                "expected an https:// URL",
+            );
+        }
+        if !self.audit.policy.is_empty() && !self.audit.policy.contains_key("rules") {
+            findings.add(
+                at!["controlPlane", "audit", "policy"],
+                "the API server does not start with a policy that has no `rules`",
+            );
+        }
+        let families = |ranges: &[super::values::Cidr]| {
+            Vec::from_iter(ranges.iter().map(|range| range.0.addr().is_ipv4()))
+        };
+        let services = cluster.service_cidrs();
+        if !cluster.pod_cidrs.is_empty() && families(&cluster.pod_cidrs) != families(&services) {
+            findings.add(
+                at!["cluster", "podCidrs"],
+                "must have the address families of `serviceCidrs`, in their order",
+            );
+        }
+        let mut pairs = cluster.pod_cidrs.iter().zip(&services);
+        if pairs
+            .any(|(pods, services)| pods.0.contains(&services.0) || services.0.contains(&pods.0))
+        {
+            findings.add(at!["cluster", "podCidrs"], "overlaps `serviceCidrs`");
+        }
         if self.members().len() < self.members.len() {
             findings.add(at!["controlPlane", "members"], "names a member twice");
         }

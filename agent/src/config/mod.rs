@@ -2,6 +2,7 @@
 
 pub mod assets;
 pub mod cluster;
+pub mod components;
 pub mod containerd;
 pub mod control_plane;
 pub mod discovery;
@@ -96,7 +97,7 @@ impl NodeConfig {
         self.cluster.check(findings);
         self.control_plane
             .iter()
-            .for_each(|plane| plane.check(findings));
+            .for_each(|plane| plane.check(&self.cluster, findings));
         self.etcd.check(self, findings);
         self.discovery.check(self, findings);
         self.node.check(findings);
@@ -154,6 +155,7 @@ impl NodeConfig {
             .chain(&self.cluster.ca.certificate)
             .chain(&self.downloads.ca_certificates)
             .chain(self.proxy.secrets())
+            .chain(self.control_plane.iter().flat_map(|plane| plane.secrets()))
             .chain(self.etcd.secrets())
             .chain(self.discovery.secrets())
     }
@@ -173,6 +175,12 @@ impl NodeConfig {
         let files = self.files.iter().filter(|file| file.sensitive);
         (files.filter_map(|file| file.content.as_ref()))
             .chain(&self.cluster.token)
+            .chain(
+                self.control_plane
+                    .iter()
+                    .flat_map(|plane| &plane.tokens)
+                    .map(|listed| &listed.token),
+            )
             .chain(self.etcd.external.iter().map(|etcd| &etcd.key))
             .chain(self.discovery.secrets())
             .filter_map(Secret::inline)

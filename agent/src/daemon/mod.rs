@@ -4,6 +4,7 @@
 //! Every step can be cut short at any point, so the daemon needs no orderly shutdown.
 
 pub mod balancer;
+mod cluster;
 mod converge;
 mod discovery;
 mod dns;
@@ -30,7 +31,12 @@ pub async fn run(node: &Node) -> Result<()> {
         }
     };
     let endless = async {
-        tokio::join!(converge::run(node, &bell), etcd, supervise(node, &cleared));
+        tokio::join!(
+            converge::run(node, &bell),
+            etcd,
+            cluster::run(node),
+            supervise(node, &cleared)
+        );
         Ok(())
     };
     let owner = pin::of_pem(&node.authority)?;

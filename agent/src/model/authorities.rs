@@ -11,6 +11,7 @@ use crate::pki::{self, Issued, LeafSpec};
 
 /// The stems of the authorities' files.
 pub const CLUSTER: &str = "ca";
+pub const FRONT_PROXY: &str = "front-proxy-ca";
 pub const ETCD: &str = "etcd-ca";
 
 /// An authority's two files, or `None` if they were not read, as under `validate`.

@@ -47,6 +47,11 @@ impl CommandLine {
         self
     }
 
+    /// Adds one more value to a flag that may be given several times.
+    pub fn repeat(&mut self, name: &str, value: String) {
+        self.0.entry(name.into()).or_default().push(value);
+    }
+
     /// Sets a comma-separated list, unless it is empty.
     pub fn set_list<T: ToString>(
         &mut self,

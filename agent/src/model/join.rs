@@ -8,6 +8,7 @@ use crate::config::cluster::Cluster;
 use crate::config::values::{AbsolutePath, HttpUrl, Known, Secrets};
 use crate::config::{NodeConfig, at};
 use crate::pki::kubeconfig::{self, Credential, Material};
+use crate::pki::token::BootstrapToken;
 use crate::source::tls;
 
 pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
@@ -109,16 +110,5 @@ fn token(cluster: &Cluster, secrets: &Secrets) -> Result<String, &'static str> {
     let Some(bytes) = secrets.get(secret) else {
         return Ok(String::new());
     };
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let token = text.trim();
-    let is_part = |part: &str, length| {
-        part.len() == length
-            && part
-                .bytes()
-                .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
-    };
-    match token.split_once('.') {
-        Some((id, secret)) if is_part(id, 6) && is_part(secret, 16) => Ok(token.into()),
-        _ => Err("is not a bootstrap token: 6 lower-case letters or digits, a dot, and 16 more"),
-    }
+    BootstrapToken::from_bytes(bytes).map(|token| token.expose())
 }

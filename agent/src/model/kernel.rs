@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use super::formats::NOTICE;
 use super::resource::{Component, Entry, Kind, Module, Need, Spec, Sysctl};
 use super::{Builder, units};
+use crate::config::cluster::ProxyMode;
 use crate::config::kernel::{self, SysctlKey, SysctlValue};
 use crate::config::node::Swap;
 use crate::config::values::{Known, Name, UnitName};
@@ -76,15 +77,38 @@ fn modules(config: &NodeConfig) -> BTreeMap<Name, Need> {
         ("overlay", config.runs_containerd()),
         ("br_netfilter", config.runs_kubelet()),
     ];
-    let defaults = defaults.into_iter().filter(|(_, wanted)| *wanted);
-    (defaults.map(|(name, _)| (Name::known(name), Need::Optional)))
-        .chain(
-            config
-                .modules
-                .iter()
-                .map(|name| (name.clone(), Need::Required)),
-        )
-        .collect()
+    let defaults = defaults
+        .into_iter()
+        .filter_map(|(name, wanted)| wanted.then_some(name));
+    // kube-proxy's pod cannot see the node's modules. The kernel loads the rest of netfilter itself.
+    let proxy = config
+        .cluster
+        .kube_proxy
+        .mode
+        .or(config.runs_daemon().then_some(ProxyMode::Iptables));
+    let for_proxy: &[&str] = match proxy {
+        Some(ProxyMode::Iptables) => &["nf_conntrack"],
+        Some(ProxyMode::Nftables) => &["nf_conntrack", "nf_tables"],
+        Some(ProxyMode::Ipvs) => &[
+            "nf_conntrack",
+            "ip_set",
+            "ip_vs",
+            "ip_vs_rr",
+            "ip_vs_wrr",
+            "ip_vs_sh",
+        ],
+        Some(ProxyMode::Off) | None => &[],
+    };
+    (defaults
+        .chain(for_proxy.iter().copied())
+        .map(|name| (Name::known(name), Need::Optional)))
+    .chain(
+        config
+            .modules
+            .iter()
+            .map(|name| (name.clone(), Need::Required)),
+    )
+    .collect()
 }
 
 fn sysctls(config: &NodeConfig, facts: &Facts) -> BTreeMap<SysctlKey, (SysctlValue, Need)> {

@@ -8,7 +8,7 @@ use super::formats::{self, CommandLine};
 use super::join::{self, Access};
 use super::resource::{Command, Component, Entry, Kind, ResourceId, Unit};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, assets, containerd, kernel, proxy, sizing};
+use super::{Builder, assets, containerd, control_plane, kernel, proxy, sizing};
 use crate::config::node::Swap;
 use crate::config::values::{AbsolutePath, DnsName, Known, UnitName};
 use crate::config::versions::Program;
@@ -151,8 +151,24 @@ fn settings(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Valu
         // From 1.35 on, kubelet refuses such a host unless it is told otherwise.
         settings["failCgroupV1"] = json!(false);
     }
-    if !config.node.taints.is_empty() {
-        settings["registerWithTaints"] = config.node.taints.iter().map(|t| t.to_json()).collect();
+    if config.runs_daemon() {
+        // The members approve it, and their API servers accept no other.
+        settings["serverTLSBootstrap"] = json!(true);
+    }
+    let is_reserved = config
+        .control_plane
+        .as_ref()
+        .is_some_and(|plane| !plane.schedulable);
+    let role = is_reserved.then(|| json!({"key": control_plane::ROLE, "effect": "NoSchedule"}));
+    let taints: Vec<_> = config
+        .node
+        .taints
+        .iter()
+        .map(|taint| taint.to_json())
+        .chain(role)
+        .collect();
+    if !taints.is_empty() {
+        settings["registerWithTaints"] = json!(taints);
     }
     formats::overlay(&mut settings, &config.kubelet.config);
     settings
@@ -174,6 +190,10 @@ fn flags(
     let labels = config.node.labels.iter();
     flags
         .set_list("hostname-override", name.flatten())
+        .set_list(
+            "cloud-provider",
+            config.cluster.external_cloud_provider.then_some("external"),
+        )
         .set_list("node-ip", node_addresses(config, facts))
         .set_list(
             "node-labels",

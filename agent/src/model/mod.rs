@@ -1,5 +1,6 @@
 //! Config and facts in, resources out. One file per subject, and no I/O.
 
+pub mod addons;
 pub mod agent;
 mod assets;
 pub mod authorities;
@@ -7,6 +8,7 @@ pub mod balancer;
 mod builder;
 mod cni;
 mod containerd;
+pub mod control_plane;
 pub mod discovery;
 pub mod etcd;
 mod files;
@@ -48,9 +50,12 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
         discovery::render_hosts(config, facts, &mut out);
         balancer::render(config, facts, &mut out);
     }
-    etcd::render(config, secrets, facts, &mut out);
+    let etcd = etcd::render(config, secrets, facts, &mut out);
     if config.runs_kubelet() {
-        let access = join::render(config, secrets, &mut out);
+        let access = match config.control_plane {
+            Some(_) => control_plane::render(config, secrets, facts, etcd, &mut out),
+            None => join::render(config, secrets, &mut out),
+        };
         let setup = kubelet::Setup {
             access,
             proxy,

@@ -112,6 +112,11 @@ impl Authority {
         })
     }
 
+    /// The signing certificate alone.
+    pub fn certificate_pem(&self) -> String {
+        key::encode_pem("CERTIFICATE", &self.certificate)
+    }
+
     pub(super) fn parsed(&self) -> Result<X509Certificate<'_>> {
         parse(&self.certificate)
     }

@@ -116,3 +116,19 @@ pub(super) fn encode_pem(label: &str, der: &[u8]) -> String {
     let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
     pem::encode_config(&pem::Pem::new(label, der), unix)
 }
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let filled = ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes);
+    filled.ok().context("the system gives no random bytes")?;
+    Ok(bytes)
+}
+
+/// Fails unless the PEM `key` belongs to the first certificate of the PEM `chain`.
+pub fn check_pair(chain: &[u8], key: &[u8]) -> Result<()> {
+    let chain = super::certificates(&String::from_utf8_lossy(chain))?;
+    let key = PrivateKey::from_pem(&String::from_utf8_lossy(key))?;
+    let belongs = key.matches(super::authority::parse(&chain[0])?.public_key());
+    anyhow::ensure!(belongs, "the key does not belong to the certificate");
+    Ok(())
+}

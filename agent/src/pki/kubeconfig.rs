@@ -14,6 +14,7 @@ pub enum Material<'a> {
 #[derive(Clone, Copy)]
 pub enum Credential<'a> {
     Token(&'a str),
+    TokenFile(&'a str),
     Certificate {
         certificate: Material<'a>,
         key: Material<'a>,
@@ -26,6 +27,7 @@ pub fn build(server: &str, authority: Material, credential: Credential) -> Value
     let mut user = json!({});
     match credential {
         Credential::Token(token) => user["token"] = json!(token),
+        Credential::TokenFile(path) => user["tokenFile"] = json!(path),
         Credential::Certificate { certificate, key } => {
             certificate.set(&mut user, "client-certificate");
             key.set(&mut user, "client-key");

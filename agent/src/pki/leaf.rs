@@ -81,6 +81,14 @@ impl LeafSpec {
         }
     }
 
+    /// A client that may do anything, even before the cluster has any role.
+    pub fn admin(name: &str, lifetime: Duration) -> Self {
+        Self {
+            organizations: vec!["system:masters".into()],
+            ..Self::new(name, Usage::Client, lifetime)
+        }
+    }
+
     /// Says whether a PEM key and certificate still satisfy this spec at `now`.
     pub fn check(
         &self,

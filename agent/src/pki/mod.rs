@@ -1,6 +1,7 @@
 //! Authorities, leaf certificates and keys. Nothing here does I/O or reads the clock.
 
 mod authority;
+pub mod encryption;
 mod key;
 pub mod kubeconfig;
 mod leaf;
@@ -10,8 +11,10 @@ mod subject;
 #[cfg(test)]
 mod tests;
 
+pub mod token;
+
 pub use authority::{Authority, certificates};
-pub use key::{PrivateKey, ServiceAccountKey};
+pub use key::{PrivateKey, ServiceAccountKey, check_pair, random};
 pub use leaf::{Defect, Issued, LeafSpec, Usage};
 pub use request::SigningRequest;
 pub use subject::Subject;

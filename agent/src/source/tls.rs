@@ -56,6 +56,18 @@ pub fn public(extra: &[CertificateDer<'static>]) -> Result<ClientConfig> {
         .with_no_client_auth())
 }
 
+/// Trusts only `authority`, and presents a certificate. All three are PEM.
+pub fn mutual(authority: &str, certificate: &str, key: &str) -> Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(authority.as_bytes())?);
+    let key = rustls::pki_types::PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
+    let builder = client_builder().with_root_certificates(roots);
+    Ok(builder.with_client_auth_cert(
+        certificates(certificate.as_bytes())?,
+        key.context("the key is not PEM")?,
+    )?)
+}
+
 /// Accepts any server. Only for fetching a CA that the caller then checks against a pin.
 pub fn unauthenticated() -> ClientConfig {
     let algorithms = provider().signature_verification_algorithms;

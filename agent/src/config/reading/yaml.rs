@@ -19,6 +19,36 @@ pub fn to_string(value: &serde_json::Value) -> String {
     }
 }
 
+/// The documents of a manifest, each with its own text: Kubernetes reads YAML 1.1, so it should
+/// get what the author wrote.
+pub fn documents(bytes: Vec<u8>) -> Result<Vec<(String, serde_json::Value)>, String> {
+    let text = super::text::decode(bytes).map_err(|error| error.message)?;
+    let mut sources = vec![String::new()];
+    for line in text.split_inclusive('\n') {
+        let is_marker = line
+            .strip_prefix("---")
+            .is_some_and(|rest| rest.trim().is_empty() || rest.trim().starts_with('#'));
+        match sources.last_mut() {
+            Some(source) if !is_marker => *source += line,
+            _ => sources.push(String::new()),
+        }
+    }
+    let mut documents = Vec::new();
+    for (index, source) in sources.into_iter().enumerate() {
+        let fault = |cause: String| format!("its document {}: {cause}", index + 1);
+        let nodes =
+            parse(&source, 0, &mut Budget::default()).map_err(|error| fault(error.message))?;
+        for node in nodes
+            .iter()
+            .filter(|node| !matches!(node.value, Value::Null))
+        {
+            let value = serde::Deserialize::deserialize(super::decode::Decoder(node));
+            documents.push((source.clone(), value.map_err(|error| fault(error.message))?));
+        }
+    }
+    Ok(documents)
+}
+
 fn misread_by_go(value: &serde_json::Value) -> bool {
     let is_special = |text: &str| {
         let words = ["y", "n", "yes", "no", "on", "off", "<<"];

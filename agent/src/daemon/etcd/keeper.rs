@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use log::Level;
-use ring::rand::SystemRandom;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 
@@ -183,13 +182,7 @@ pub fn new_lineage(epoch: u64) -> Result<Lineage> {
 }
 
 pub fn random_id() -> Result<String> {
-    let random = ring::rand::generate::<[u8; 16]>(&SystemRandom::new());
-    Ok(hex::encode(
-        random
-            .ok()
-            .context("the system gives no random bytes")?
-            .expose(),
-    ))
+    crate::pki::random::<16>().map(hex::encode)
 }
 
 /// The last word before every start of etcd, whoever asked for it. `launch` is the one that its

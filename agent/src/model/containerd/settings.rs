@@ -130,12 +130,13 @@ fn defaults(config: &NodeConfig, facts: &Facts, version: &Version, format: Forma
     json!({"version": format as u8, "plugins": plugins})
 }
 
-fn pause_image(config: &NodeConfig) -> &str {
-    let default = match config.version(Program::Kubelet).map(Version::series) {
-        Some(series) if series < (1, 34) => "registry.k8s.io/pause:3.10",
-        _ => "registry.k8s.io/pause:3.10.1",
+fn pause_image(config: &NodeConfig) -> String {
+    let tag = match config.version(Program::Kubelet).map(Version::series) {
+        Some(series) if series < (1, 34) => "3.10",
+        _ => "3.10.1",
     };
-    config.containerd.pause_image.as_deref().unwrap_or(default)
+    let default = || format!("{}/pause:{tag}", config.cluster.image_repository());
+    (config.containerd.pause_image.as_ref()).map_or_else(default, ToString::to_string)
 }
 
 /// What in `fragment` belongs to another config version, if anything does.

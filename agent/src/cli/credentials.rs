@@ -1,0 +1,158 @@
+//! `token create`, `kubeconfig` and `secrets rotate`: the commands that use a cluster's keys.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::flags::Globals;
+use super::{Exit, output};
+use crate::config::components::Moment;
+use crate::config::control_plane::{ControlPlane, ENCRYPTION_KEYS};
+use crate::config::values::{HttpUrl, Line, Span};
+use crate::model::{addons, control_plane};
+use crate::pki::encryption::Rotation;
+use crate::pki::pin;
+use crate::pki::token::BootstrapToken;
+use crate::setup::keys::Folder;
+use crate::setup::rotation;
+
+/// On a member neither flag is needed.
+#[derive(clap::Args)]
+pub struct Cluster {
+    /// The folder with the cluster's keys [default: this member's]
+    #[arg(long, value_name = "DIR")]
+    secrets: Option<PathBuf>,
+    /// An API server [default: this member's]
+    #[arg(long, value_name = "URL")]
+    server: Option<HttpUrl>,
+}
+
+impl Cluster {
+    async fn open(self, globals: &Globals) -> Result<(Folder, String)> {
+        let folder = match self.secrets {
+            Some(folder) => std::path::absolute(folder)?,
+            None => {
+                let agent = globals.agent().await?;
+                let plane = agent
+                    .saved()
+                    .ok()
+                    .and_then(|saved| saved.config.control_plane);
+                agent
+                    .root
+                    .follow(plane.unwrap_or_else(ControlPlane::default).secrets)?
+            }
+        };
+        let server = self
+            .server
+            .map_or_else(control_plane::local_url, |url| url.trimmed());
+        Ok((Folder(folder), server))
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub enum Token {
+    /// Make a token with which workers can join, and print it
+    Create {
+        #[command(flatten)]
+        cluster: Cluster,
+        /// How long it is accepted
+        #[arg(long, default_value = "24h", value_name = "DURATION")]
+        ttl: Span,
+        /// What it is for, as the cluster records it
+        #[arg(
+            long,
+            default_value = "From nodeboot token create",
+            value_name = "TEXT"
+        )]
+        description: Line,
+    },
+}
+
+pub async fn token(
+    globals: &Globals,
+    Token::Create {
+        cluster,
+        ttl,
+        description,
+    }: Token,
+) -> Result<Exit> {
+    let (folder, server) = cluster.open(globals).await?;
+    let (token, expires) = (
+        BootstrapToken::generate()?,
+        Moment(SystemTime::now() + ttl.0),
+    );
+    let secret = addons::token_secret(&token, Some(expires), &description);
+    let api = folder.connect(&server)?;
+    let created = api.create(
+        &["api", "v1", "namespaces", "kube-system", "secrets"],
+        &secret,
+    );
+    globals
+        .deadline()
+        .bound("creating the token", created)
+        .await??;
+    let pin = pin::of_pem(&folder.require("ca.crt")?)?;
+    match globals.json {
+        true => {
+            output::json(&json!({"token": token.expose(), "expires": expires, "caSha256": pin}))?
+        }
+        false => output::print(&format!("{}\n", token.expose()))?,
+    }
+    Ok(Exit::Done)
+}
+
+#[derive(clap::Args)]
+pub struct Kubeconfig {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// How long it lasts. Nothing can revoke it
+    #[arg(long, default_value = "8h", value_name = "DURATION")]
+    ttl: Span,
+    /// The name in the audit log
+    #[arg(long, default_value = "admin", value_name = "NAME")]
+    user: Line,
+}
+
+pub async fn kubeconfig(globals: &Globals, args: Kubeconfig) -> Result<Exit> {
+    let (folder, server) = args.cluster.open(globals).await?;
+    let kubeconfig = folder.kubeconfig(&server, None, &args.user, args.ttl.0)?;
+    match globals.json {
+        true => output::json(&json!({"kubeconfig": kubeconfig}))?,
+        false => output::print(&kubeconfig)?,
+    }
+    Ok(Exit::Done)
+}
+
+#[derive(clap::Subcommand)]
+pub enum Secrets {
+    /// Take the next of three steps that replace the key which encrypts Secrets
+    Rotate(Cluster),
+}
+
+pub async fn secrets(globals: &Globals, Secrets::Rotate(cluster): Secrets) -> Result<Exit> {
+    let (folder, server) = cluster.open(globals).await?;
+    let advanced = rotation::advance(&folder, &server);
+    let rotation = globals
+        .deadline()
+        .bound("rotating the key", advanced)
+        .await??;
+    let spread = format!(
+        "Copy {ENCRYPTION_KEYS} to every member and to your backup, run `nodeboot apply` on one member at a time, then run this again."
+    );
+    let text = match rotation {
+        Rotation::Added => format!("Step 1 of 3: a new key is added. {spread}\n"),
+        Rotation::Promoted => {
+            format!("Step 2 of 3: the new key is the one that encrypts. {spread}\n")
+        }
+        Rotation::Idle => format!(
+            "Step 3 of 3: every Secret has the new key. Copy {ENCRYPTION_KEYS} once more; nothing needs applying.\n"
+        ),
+    };
+    match globals.json {
+        true => output::json(&json!({"rotation": rotation}))?,
+        false => output::print(&text)?,
+    }
+    Ok(Exit::Done)
+}

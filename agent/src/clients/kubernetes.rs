@@ -1,0 +1,247 @@
+//! A thin client of the Kubernetes API, on plain JSON.
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Client, Method, RequestBuilder, StatusCode};
+use serde_json::Value;
+use url::Url;
+
+use crate::pki::{Authority, LeafSpec};
+use crate::source::retry::Fault;
+use crate::source::{Body, http, tls};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+const SIZE_LIMIT: usize = 256 << 20;
+const PAGE: &str = "100";
+/// How long the certificate of [`Kubernetes::as_admin`] lasts.
+pub const CREDENTIAL_LIFETIME: Duration = Duration::from_secs(3600);
+
+pub struct Kubernetes {
+    client: Client,
+    server: Url,
+}
+
+/// The API server's refusal.
+#[derive(Debug, thiserror::Error)]
+#[error("the API server answered {status}: {message}")]
+pub struct Refusal {
+    status: StatusCode,
+    message: String,
+}
+
+/// `None` where the outcome is a refusal with one of `statuses`.
+pub fn unless<T>(statuses: &[StatusCode], outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(cause)
+            if cause
+                .downcast_ref()
+                .is_some_and(|r: &Refusal| statuses.contains(&r.status)) =>
+        {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
+/// What the server has told of its kinds: the plural of each, and whether it has a namespace.
+#[derive(Default)]
+pub struct Kinds(HashMap<(String, String), (String, bool)>);
+
+impl Kubernetes {
+    /// Connects with a certificate that lives only in memory.
+    pub fn as_admin(server: &str, name: &str, ca: &str, authority: &Authority) -> Result<Self> {
+        let issued = authority.issue(
+            &LeafSpec::admin(name, CREDENTIAL_LIFETIME),
+            SystemTime::now(),
+        )?;
+        let config = tls::mutual(ca, &issued.certificate, &issued.key)?;
+        Ok(Self {
+            client: http::direct(config).build()?,
+            server: server
+                .parse()
+                .context("the API server's URL is not valid")?,
+        })
+    }
+
+    /// Each of `path`'s parts stays one part, whatever it holds.
+    fn request(&self, method: Method, path: &[&str], query: &[(&str, &str)]) -> RequestBuilder {
+        let mut url = self.server.clone();
+        if let Ok(mut parts) = url.path_segments_mut() {
+            parts.pop_if_empty().extend(path);
+        }
+        url.query_pairs_mut().extend_pairs(query);
+        self.client.request(method, url)
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Value> {
+        let exchange = async {
+            let response = http::send(request, PATIENCE).await?;
+            Ok((
+                response.status(),
+                Body::response(response, PATIENCE)?
+                    .collect(SIZE_LIMIT)
+                    .await?,
+            ))
+        };
+        let (status, body) = (exchange.await.map_err(Fault::into_cause))
+            .with_context(|| format!("cannot reach the API server at {}", self.server))?;
+        let body = serde_json::from_slice::<Value>(&body);
+        if status.is_success() {
+            return body.context("the API server's answer is not JSON");
+        }
+        let message = body.unwrap_or_default()["message"]
+            .as_str()
+            .map(crate::logging::redact);
+        Err(Refusal {
+            status,
+            message: message.unwrap_or_default(),
+        }
+        .into())
+    }
+
+    pub async fn get(&self, path: &[&str]) -> Result<Option<Value>> {
+        unless(
+            &[StatusCode::NOT_FOUND],
+            self.send(self.request(Method::GET, path, &[])).await,
+        )
+    }
+
+    /// Every item of a collection, and the version of the list.
+    pub async fn list(
+        &self,
+        path: &[&str],
+        selectors: &[(&str, &str)],
+    ) -> Result<(Vec<Value>, String)> {
+        let (mut items, mut token) = (Vec::new(), String::new());
+        loop {
+            let query = [selectors, &[("limit", PAGE), ("continue", &token)]].concat();
+            let mut page = self.send(self.request(Method::GET, path, &query)).await?;
+            items.append(page["items"].as_array_mut().unwrap_or(&mut Vec::new()));
+            token = text(&page["metadata"]["continue"]).to_owned();
+            if token.is_empty() {
+                return Ok((items, text(&page["metadata"]["resourceVersion"]).to_owned()));
+            }
+        }
+    }
+
+    /// Returns when the collection changes after `version`, or at the latest after `limit`.
+    pub async fn changed(
+        &self,
+        path: &[&str],
+        selectors: &[(&str, &str)],
+        version: &str,
+        limit: Duration,
+    ) {
+        let query = [
+            selectors,
+            &[("watch", "true"), ("resourceVersion", version)],
+        ]
+        .concat();
+        let first_event = async {
+            self.request(Method::GET, path, &query)
+                .send()
+                .await?
+                .chunk()
+                .await
+        };
+        // A watch that fails only means that the caller looks again sooner.
+        drop(tokio::time::timeout(limit, first_event).await);
+    }
+
+    pub async fn create(&self, collection: &[&str], object: &Value) -> Result<Value> {
+        self.send(self.request(Method::POST, collection, &[]).json(object))
+            .await
+    }
+
+    /// Fails with 409 if the object has changed since it was read.
+    pub async fn replace(&self, path: &[&str], object: &Value) -> Result<Value> {
+        self.send(self.request(Method::PUT, path, &[]).json(object))
+            .await
+    }
+
+    pub async fn merge(&self, path: &[&str], patch: &Value) -> Result<Value> {
+        let request = self
+            .request(Method::PATCH, path, &[])
+            .header(CONTENT_TYPE, "application/merge-patch+json");
+        self.send(request.body(patch.to_string())).await
+    }
+
+    pub async fn delete(&self, path: &[&str]) -> Result<()> {
+        self.send(self.request(Method::DELETE, path, &[]))
+            .await
+            .map(drop)
+    }
+
+    /// Server-side apply of one object, as YAML or JSON.
+    pub async fn apply(&self, path: &[&str], text: String) -> Result<()> {
+        let request = self.request(
+            Method::PATCH,
+            path,
+            &[("fieldManager", "nodeboot"), ("force", "true")],
+        );
+        self.send(
+            request
+                .header(CONTENT_TYPE, "application/apply-patch+yaml")
+                .body(text),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// The parts of `object`'s path.
+    pub async fn locate(&self, object: &Value, kinds: &mut Kinds) -> Result<Vec<String>> {
+        let (version, kind) = (text(&object["apiVersion"]), text(&object["kind"]));
+        let name = text(&object["metadata"]["name"]);
+        anyhow::ensure!(
+            ![version, kind, name].contains(&""),
+            "it needs apiVersion, kind and metadata.name"
+        );
+        let mut path = vec![if version.contains('/') { "apis" } else { "api" }];
+        path.extend(version.split('/'));
+        let key = (version.to_owned(), kind.to_owned());
+        if !kinds.0.contains_key(&key) {
+            let listed = self.get(&path).await?.unwrap_or_default();
+            for resource in listed["resources"].as_array().into_iter().flatten() {
+                let plural = text(&resource["name"]);
+                if !plural.contains('/') {
+                    let key = (version.to_owned(), text(&resource["kind"]).to_owned());
+                    kinds
+                        .0
+                        .insert(key, (plural.to_owned(), resource["namespaced"] == true));
+                }
+            }
+        }
+        let (plural, namespaced) = (kinds.0.get(&key))
+            .ok_or_else(|| anyhow!("the cluster has no kind {kind} in {version}"))?;
+        if *namespaced {
+            path.extend([
+                "namespaces",
+                object["metadata"]["namespace"]
+                    .as_str()
+                    .unwrap_or("default"),
+            ]);
+        }
+        Ok(path
+            .into_iter()
+            .chain([plural.as_str(), name])
+            .map(String::from)
+            .collect())
+    }
+}
+
+/// A field's text, or nothing.
+pub fn text(field: &Value) -> &str {
+    field.as_str().unwrap_or_default()
+}
+
+/// Whether a Node's or a Pod's `Ready` condition holds.
+pub fn is_ready(object: &Value) -> bool {
+    let mut conditions = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}

@@ -1,0 +1,142 @@
+//! Applying nodeboot's own objects and the operator's manifests.
+
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+
+use super::election::{Election, RENEWAL};
+use super::{REPAIR, RETRY};
+use crate::assets;
+use crate::clients::kubernetes::{Kinds, Kubernetes, text};
+use crate::config::assets::Manifest;
+use crate::config::values::Arch;
+use crate::config::yaml;
+use crate::daemon::Node;
+use crate::daemon::notice::Notice;
+use crate::facts::Facts;
+use crate::model::addons::{self, MANAGED_BY};
+use crate::model::control_plane::manifest_path;
+
+pub async fn keep(node: &Node, facts: &Facts, api: &Kubernetes, election: &mut Election) {
+    let mut notice = Notice::default();
+    let mut applied: Option<Instant> = None;
+    let mut pause = RETRY;
+    loop {
+        let round = async {
+            if !election
+                .leads(api)
+                .await
+                .context("electing the member that keeps the add-ons")?
+            {
+                applied = None;
+            } else if applied.is_none_or(|at| at.elapsed() > 5 * REPAIR) {
+                apply_all(node, facts, api).await?;
+                if applied.replace(Instant::now()).is_none() {
+                    log::info!("the add-ons are applied");
+                }
+            }
+            Ok(())
+        };
+        pause = match notice.check(round.await) {
+            Some(()) => RENEWAL,
+            None if pause == RENEWAL => RETRY,
+            None => (pause * 2).min(2 * RENEWAL),
+        };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// Goes on past a failure: an object may only be waiting for a later one, such as its CRD.
+async fn apply_all(node: &Node, facts: &Facts, api: &Kubernetes) -> Result<()> {
+    let (config, secrets) = (&node.loaded.config, &node.loaded.secrets);
+    let ours = addons::objects(config, secrets, facts, &node.authority, SystemTime::now());
+    let mut wanted: Vec<_> = ours
+        .wanted
+        .into_iter()
+        .map(|object| (object.to_string(), object))
+        .collect();
+    let mut failures = Vec::new();
+    for manifest in config
+        .control_plane
+        .iter()
+        .flat_map(|plane| &plane.manifests)
+    {
+        match read(node, manifest, facts.arch) {
+            Ok(objects) => wanted.extend(objects),
+            Err(cause) => failures.push(format!("the manifest {}: {cause:#}", manifest.name)),
+        }
+    }
+
+    let mut kinds = Kinds::default();
+    let mut note = |object: &Value, outcome: Result<()>| {
+        let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
+        failures.extend(
+            outcome
+                .err()
+                .map(|cause| format!("{kind} {name}: {cause:#}")),
+        );
+    };
+    for (source, object) in wanted {
+        let applied = async {
+            api.apply(&parts(&api.locate(&object, &mut kinds).await?), source)
+                .await
+        };
+        note(&object, applied.await);
+    }
+    for object in ours.unwanted {
+        note(&object, remove_if_ours(api, &object, &mut kinds).await);
+    }
+    let Some(first) = failures.first() else {
+        return Ok(());
+    };
+    Err(anyhow!(
+        "{} add-on objects are not applied; the first is {first}",
+        failures.len()
+    ))
+}
+
+fn parts(path: &[String]) -> Vec<&str> {
+    path.iter().map(String::as_str).collect()
+}
+
+async fn remove_if_ours(api: &Kubernetes, object: &Value, kinds: &mut Kinds) -> Result<()> {
+    let path = api.locate(object, kinds).await?;
+    match api.get(&parts(&path)).await? {
+        Some(found) if found["metadata"]["labels"][MANAGED_BY.0] == MANAGED_BY.1 => {
+            api.delete(&parts(&path)).await
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The manifest's objects, each with the text to send.
+fn read(node: &Node, manifest: &Manifest, arch: Arch) -> Result<Vec<(String, Value)>> {
+    let digest = manifest
+        .download(arch)
+        .map_err(|cause| anyhow!(cause))?
+        .digest;
+    let path = manifest_path(manifest);
+    let bytes = node
+        .agent
+        .root
+        .read(&path)?
+        .with_context(|| format!("{path} is not downloaded yet"))?;
+    ensure!(
+        assets::is_digest_of(&bytes, &digest),
+        "{path} does not have its hash"
+    );
+    let mut objects = Vec::new();
+    for (source, object) in yaml::documents(bytes).map_err(|cause| anyhow!(cause))? {
+        match object["items"]
+            .as_array()
+            .filter(|_| text(&object["kind"]).ends_with("List"))
+        {
+            Some(items) => {
+                objects.extend(items.iter().map(|item| (item.to_string(), item.clone())))
+            }
+            None => objects.push((source, object)),
+        }
+    }
+    Ok(objects)
+}

@@ -1,0 +1,118 @@
+//! Answering kubelets' requests for serving certificates. Every member does; the first one counts.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use reqwest::StatusCode;
+use serde_json::{Value, json};
+
+use super::approval::{self, Cluster, Decision};
+use super::{REPAIR, RETRY};
+use crate::clients::kubernetes::{Kubernetes, text, unless};
+use crate::daemon::Node;
+use crate::daemon::notice::Notice;
+use crate::host::saved;
+
+const REQUESTS: [&str; 4] = [
+    "apis",
+    "certificates.k8s.io",
+    "v1",
+    "certificatesigningrequests",
+];
+const SERVING: [(&str, &str); 1] = [(
+    "fieldSelector",
+    "spec.signerName=kubernetes.io/kubelet-serving",
+)];
+
+pub async fn run(node: &Node, api: &Kubernetes) {
+    let mut notice = Notice::default();
+    let mut waiting = HashMap::new();
+    let mut patience = RETRY;
+    loop {
+        let before = waiting.clone();
+        let version = round(node, api, &mut waiting)
+            .await
+            .context("approving kubelets' certificates");
+        // A request that stays open is looked at ever more seldom.
+        patience = match waiting.is_empty() {
+            true => REPAIR,
+            false if waiting != before => RETRY,
+            false => (patience * 2).min(REPAIR),
+        };
+        if let Some(version) = notice.check(version) {
+            api.changed(&REQUESTS, &SERVING, &version, patience).await;
+        }
+        tokio::time::sleep(RETRY / 2).await;
+    }
+}
+
+/// `waiting` holds why each open request is still open. Returns the version of the list.
+async fn round(
+    node: &Node,
+    api: &Kubernetes,
+    waiting: &mut HashMap<String, String>,
+) -> Result<String> {
+    let (mut requests, version) = api.list(&REQUESTS, &SERVING).await?;
+    requests.retain(|request| {
+        request["status"]["conditions"]
+            .as_array()
+            .is_none_or(Vec::is_empty)
+    });
+    let before = std::mem::take(waiting);
+    if requests.is_empty() {
+        return Ok(version);
+    }
+    let config = &node.loaded.config;
+    let roster = saved::roster(&node.agent.root)?
+        .members
+        .into_values()
+        .flatten();
+    let members: Vec<_> = roster.chain(node.addresses()).collect();
+    let (nodes, _) = api.list(&["api", "v1", "nodes"], &[]).await?;
+    let cluster = Cluster {
+        config,
+        nodes: &nodes,
+        members: &members,
+    };
+    for request in requests {
+        let name = text(&request["metadata"]["name"]).to_owned();
+        match approval::decide(&request, &cluster) {
+            Decision::Approve => {
+                answer(
+                    api,
+                    request,
+                    "Approved",
+                    "its names and addresses are its own",
+                )
+                .await?
+            }
+            Decision::Deny(reason) => answer(api, request, "Denied", &reason).await?,
+            Decision::Wait(reason) => {
+                if before.get(&name) != Some(&reason) {
+                    log::info!("the certificate request {name} waits: {reason}");
+                }
+                waiting.insert(name, reason);
+            }
+        }
+    }
+    Ok(version)
+}
+
+async fn answer(api: &Kubernetes, mut request: Value, verdict: &str, reason: &str) -> Result<()> {
+    request["status"]["conditions"] =
+        json!([{"type": verdict, "status": "True", "reason": "Nodeboot", "message": reason}]);
+    let (name, user) = (
+        text(&request["metadata"]["name"]),
+        text(&request["spec"]["username"]),
+    );
+    let answered = api
+        .replace(&[&REQUESTS[..], &[name, "approval"]].concat(), &request)
+        .await;
+    if unless(&[StatusCode::CONFLICT, StatusCode::NOT_FOUND], answered)?.is_some() {
+        log::info!(
+            "{} a serving certificate for {user}: {reason}",
+            verdict.to_lowercase()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! CoreDNS, behind the Service that kubelets give their pods.
+
+use serde_json::{Value, json};
+
+use super::{Objects, SYSTEM, Subject, binding, object, rbac};
+use crate::config::NodeConfig;
+use crate::config::values::Version;
+use crate::model::control_plane::ROLE;
+
+const NAME: &str = "coredns";
+/// The name that other add-ons look for.
+const SERVICE: &str = "kube-dns";
+const VERSION: Version = Version::new(1, 12, 1);
+/// `nonroot` in the image.
+const USER: u32 = 65532;
+
+pub fn add(config: &NodeConfig, objects: &mut Objects) {
+    let Some(settings) = config.control_plane.as_ref().map(|plane| &plane.core_dns) else {
+        return;
+    };
+    if !settings.enabled {
+        return objects
+            .unwanted
+            .push(object("apps/v1", "Deployment", SYSTEM, NAME, json!({})));
+    }
+    let cluster = &config.cluster;
+    let image = (settings.image.as_ref()).map_or_else(
+        || cluster.image("coredns/coredns", &VERSION),
+        ToString::to_string,
+    );
+    let corefile = settings
+        .corefile
+        .clone()
+        .unwrap_or_else(|| corefile(cluster.domain()));
+    let labels = json!({"k8s-app": SERVICE});
+    let rules = json!([
+        {"apiGroups": [""], "resources": ["endpoints", "services", "pods", "namespaces"], "verbs": ["list", "watch"]},
+        {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]},
+    ]);
+    let ports = json!([
+        {"name": "dns", "port": 53, "protocol": "UDP"},
+        {"name": "dns-tcp", "port": 53, "protocol": "TCP"},
+        {"name": "metrics", "port": 9153, "protocol": "TCP"},
+    ]);
+    let service = json!({"selector": labels, "clusterIP": cluster.dns_service(), "ports": ports});
+    let deployment = json!({
+        "replicas": settings.replicas,
+        "selector": {"matchLabels": labels},
+        "strategy": {"rollingUpdate": {"maxUnavailable": 1}},
+        "template": {"metadata": {"labels": labels}, "spec": pod(&image, &labels)},
+    });
+    objects.wanted.extend([
+        object("v1", "ServiceAccount", SYSTEM, NAME, json!({})),
+        rbac(
+            "ClusterRole",
+            "",
+            "nodeboot:coredns",
+            json!({"rules": rules}),
+        ),
+        binding("", NAME, "nodeboot:coredns", Subject::SystemAccount(NAME)),
+        object(
+            "v1",
+            "ConfigMap",
+            SYSTEM,
+            NAME,
+            json!({"data": {"Corefile": corefile}}),
+        ),
+        object(
+            "v1",
+            "Service",
+            SYSTEM,
+            SERVICE,
+            json!({"metadata": {"labels": labels}, "spec": service}),
+        ),
+        object(
+            "apps/v1",
+            "Deployment",
+            SYSTEM,
+            NAME,
+            json!({"metadata": {"labels": labels}, "spec": deployment}),
+        ),
+    ]);
+}
+
+/// The domain is a checked DNS name, so it needs no quoting.
+fn corefile(domain: &str) -> String {
+    format!(
+        ".:53 {{
+    kubernetes {domain} in-addr.arpa ip6.arpa {{
+        pods insecure
+        fallthrough in-addr.arpa ip6.arpa
+    }}
+    forward . /etc/resolv.conf
+    cache 30
+    loadbalance
+    loop
+    errors
+    health {{
+        lameduck 5s
+    }}
+    ready
+    prometheus :9153
+    reload
+}}
+"
+    )
+}
+
+fn pod(image: &str, labels: &Value) -> Value {
+    let apart =
+        json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": labels}});
+    json!({
+        "serviceAccountName": NAME,
+        "priorityClassName": "system-cluster-critical",
+        "dnsPolicy": "Default",
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "tolerations": [{"key": ROLE, "effect": "NoSchedule"}, {"key": "CriticalAddonsOnly", "operator": "Exists"}],
+        "affinity": {"podAntiAffinity": {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}],
+        }},
+        "securityContext": {
+            "runAsUser": USER,
+            "runAsNonRoot": true,
+            "seccompProfile": {"type": "RuntimeDefault"},
+            // So that port 53 does not depend on a capability of the image's file.
+            "sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "53"}],
+        },
+        "containers": [{
+            "name": NAME,
+            "image": image,
+            "args": ["-conf", "/etc/coredns/Corefile"],
+            "resources": {"requests": {"cpu": "100m", "memory": "70Mi"}, "limits": {"memory": "340Mi"}},
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                // The official binary carries this capability, and would not run without it.
+                "capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]},
+            },
+            "livenessProbe": {"httpGet": {"path": "/health", "port": 8080}, "timeoutSeconds": 5, "failureThreshold": 6},
+            "readinessProbe": {"httpGet": {"path": "/ready", "port": 8181}, "periodSeconds": 2},
+            "volumeMounts": [{"name": "config", "mountPath": "/etc/coredns", "readOnly": true}],
+        }],
+        "volumes": [{"name": "config", "configMap": {"name": NAME}}],
+    })
+}

@@ -1,0 +1,96 @@
+//! kube-proxy, as a DaemonSet.
+
+use serde_json::json;
+
+use super::{Objects, SYSTEM, Subject, binding, object};
+use crate::config::NodeConfig;
+use crate::config::cluster::ProxyMode;
+use crate::config::values::Sha256;
+use crate::config::versions::Program;
+use crate::facts::Facts;
+use crate::model::{balancer, formats};
+use crate::pki::kubeconfig::{self, Credential, Material};
+
+const NAME: &str = "kube-proxy";
+const FOLDER: &str = "/var/lib/kube-proxy";
+const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+pub fn add(config: &NodeConfig, facts: &Facts, objects: &mut Objects) {
+    let cluster = &config.cluster;
+    let mode = cluster.kube_proxy.mode.unwrap_or(ProxyMode::Iptables);
+    let default_image = config
+        .version(Program::Kubelet)
+        .map(|version| cluster.image(NAME, version));
+    let image = cluster
+        .kube_proxy
+        .image
+        .as_ref()
+        .map(ToString::to_string)
+        .or(default_image);
+    if mode == ProxyMode::Off {
+        return objects
+            .unwanted
+            .push(object("apps/v1", "DaemonSet", SYSTEM, NAME, json!({})));
+    }
+
+    let mut settings = json!({
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "mode": mode,
+        "clusterCIDR": Vec::from_iter(cluster.pod_cidrs.iter().map(ToString::to_string)).join(","),
+        "clientConnection": {"kubeconfig": format!("{FOLDER}/kubeconfig")},
+    });
+    if facts.container {
+        // The table's size belongs to the container's host.
+        settings["conntrack"] = json!({"maxPerCore": 0});
+    }
+    formats::overlay(&mut settings, &cluster.kube_proxy.config);
+    // It cannot use the `kubernetes` Service, since it is what makes Services work.
+    let server = cluster
+        .endpoint
+        .as_ref()
+        .map_or_else(balancer::url, |url| url.trimmed());
+    let (ca, token) = (format!("{ACCOUNT}/ca.crt"), format!("{ACCOUNT}/token"));
+    let kubeconfig = kubeconfig::build(&server, Material::File(&ca), Credential::TokenFile(&token));
+    let data =
+        json!({"config.yaml": formats::yaml(&settings), "kubeconfig": formats::yaml(&kubeconfig)});
+
+    let labels = json!({"k8s-app": NAME});
+    let pod = json!({
+        "metadata": {"labels": labels, "annotations": {"nodeboot/inputs": Sha256::of(data.to_string().as_bytes())}},
+        "spec": {
+            "serviceAccountName": NAME,
+            "hostNetwork": true,
+            "priorityClassName": "system-node-critical",
+            "nodeSelector": {"kubernetes.io/os": "linux"},
+            "tolerations": [{"operator": "Exists"}],
+            "containers": [{
+                "name": NAME,
+                "image": image,
+                "command": [NAME, format!("--config={FOLDER}/config.yaml"), "--hostname-override=$(NODE_NAME)"],
+                "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+                "securityContext": {"privileged": true},
+                "volumeMounts": [
+                    {"name": "config", "mountPath": FOLDER},
+                    {"name": "xtables-lock", "mountPath": "/run/xtables.lock"},
+                ],
+            }],
+            "volumes": [
+                {"name": "config", "configMap": {"name": NAME}},
+                {"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
+            ],
+        },
+    });
+    let daemon_set = json!({"metadata": {"labels": labels}, "spec": {"selector": {"matchLabels": labels}, "template": pod}});
+    objects.wanted.extend([
+        object("v1", "ServiceAccount", SYSTEM, NAME, json!({})),
+        binding(
+            "",
+            NAME,
+            "system:node-proxier",
+            Subject::SystemAccount(NAME),
+        ),
+        object("v1", "ConfigMap", SYSTEM, NAME, json!({"data": data})),
+        object("apps/v1", "DaemonSet", SYSTEM, NAME, daemon_set),
+    ]);
+}

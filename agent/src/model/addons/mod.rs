@@ -1,0 +1,91 @@
+//! The Kubernetes objects that the sidecar keeps in the cluster.
+
+mod core_dns;
+mod joining;
+mod kube_proxy;
+
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+pub use joining::{KUBELET_CLIENT, token_secret};
+
+use crate::config::NodeConfig;
+use crate::config::values::Secrets;
+use crate::facts::Facts;
+
+const SYSTEM: &str = "kube-system";
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+/// What is wanted in the cluster, and what was and no longer is.
+#[derive(Default)]
+pub struct Objects {
+    pub wanted: Vec<Value>,
+    /// Workloads that are turned off. Each goes if nodeboot made it.
+    pub unwanted: Vec<Value>,
+}
+
+pub fn objects(
+    config: &NodeConfig,
+    secrets: &Secrets,
+    facts: &Facts,
+    authority: &str,
+    now: SystemTime,
+) -> Objects {
+    let mut objects = Objects::default();
+    objects
+        .wanted
+        .extend(joining::objects(config, secrets, authority, now));
+    kube_proxy::add(config, facts, &mut objects);
+    core_dns::add(config, &mut objects);
+    objects
+}
+
+/// The label by which nodeboot knows its own objects.
+pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "nodeboot");
+
+/// An object with `fields` at its top. An empty `namespace` is the cluster's scope.
+fn object(api_version: &str, kind: &str, namespace: &str, name: &str, mut fields: Value) -> Value {
+    fields["apiVersion"] = json!(api_version);
+    fields["kind"] = json!(kind);
+    fields["metadata"]["name"] = json!(name);
+    fields["metadata"]["labels"][MANAGED_BY.0] = json!(MANAGED_BY.1);
+    if !namespace.is_empty() {
+        fields["metadata"]["namespace"] = json!(namespace);
+    }
+    fields
+}
+
+fn rbac(kind: &str, namespace: &str, name: &str, fields: Value) -> Value {
+    object(&format!("{RBAC}/v1"), kind, namespace, name, fields)
+}
+
+enum Subject<'a> {
+    User(&'a str),
+    Group(&'a str),
+    SystemAccount(&'a str),
+}
+
+/// Grants a Role of `namespace`, or with an empty one a ClusterRole.
+fn binding(namespace: &str, name: &str, role: &str, subject: Subject) -> Value {
+    let subject = match subject {
+        Subject::User(name) => json!({"apiGroup": RBAC, "kind": "User", "name": name}),
+        Subject::Group(name) => json!({"apiGroup": RBAC, "kind": "Group", "name": name}),
+        Subject::SystemAccount(name) => {
+            json!({"kind": "ServiceAccount", "namespace": SYSTEM, "name": name})
+        }
+    };
+    let kind = if namespace.is_empty() {
+        "ClusterRole"
+    } else {
+        "Role"
+    };
+    let fields =
+        json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": role}, "subjects": [subject]});
+    rbac(
+        &format!("{kind}Binding"),
+        namespace,
+        &format!("nodeboot:{name}"),
+        fields,
+    )
+}

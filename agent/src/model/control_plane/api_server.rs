@@ -1,0 +1,243 @@
+//! The API server's pod and the files that it reads.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use serde_json::{Value, json};
+
+use super::Member;
+use super::static_pod::{Health, StaticPod};
+use crate::config::components::{Admission, Audit, Host, Oidc};
+use crate::config::control_plane::{ENCRYPTION_KEYS, SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC};
+use crate::config::values::Fragment;
+use crate::config::{NodeConfig, at};
+use crate::model::discovery::{API_PORT, Names};
+use crate::model::resource::Entry;
+use crate::model::{Builder, etcd, formats, kubelet};
+use crate::pki::encryption::EncryptionKeys;
+use crate::pki::{LeafSpec, PrivateKey, Usage};
+
+/// On the pod: the names of the encryption keys that it runs with.
+pub const KEYS_ANNOTATION: &str = "nodeboot/encryption-keys";
+pub(super) const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
+const AUDIT_FOLDER: &str = "/var/log/kubernetes/audit";
+
+/// The names and addresses that every API server of the cluster answers to.
+pub fn names(config: &NodeConfig) -> (Vec<String>, Vec<IpAddr>) {
+    let cluster = &config.cluster;
+    let service = "kubernetes.default.svc";
+    let mut names = ["localhost", "kubernetes", "kubernetes.default", service]
+        .map(String::from)
+        .to_vec();
+    names.extend([
+        format!("{service}.{}", cluster.domain()),
+        Names::of(config).api(),
+    ]);
+    let mut addresses = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    addresses.extend(
+        cluster
+            .service_cidrs()
+            .iter()
+            .filter_map(|range| range.address(1)),
+    );
+    let endpoint = cluster
+        .endpoint
+        .as_ref()
+        .and_then(|url| url.0.host_str()?.parse().ok());
+    let extra = config
+        .control_plane
+        .iter()
+        .flat_map(|plane| plane.api_names.clone());
+    for host in extra.chain(endpoint) {
+        match host {
+            Host::Name(name) => names.push(name.to_string()),
+            Host::Address(address) => addresses.push(address),
+        }
+    }
+    (names, addresses)
+}
+
+pub(super) fn render(member: &Member, etcd: etcd::Access, out: &mut Builder) {
+    let Member {
+        config,
+        plane,
+        facts,
+        ..
+    } = member;
+    let mut pod = StaticPod::new("kube-apiserver");
+    let addresses = kubelet::node_addresses(config, facts);
+    pod.flags
+        .set_list("advertise-address", addresses.first())
+        .set("secure-port", API_PORT)
+        .set_list("service-cluster-ip-range", config.cluster.service_cidrs())
+        .set("allow-privileged", true)
+        .set("authorization-mode", "Node,RBAC")
+        .set("enable-bootstrap-token-auth", true)
+        .set(
+            "kubelet-preferred-address-types",
+            "InternalIP,ExternalIP,Hostname",
+        )
+        .set("profiling", false);
+    storage(member, etcd, &mut pod, out);
+    certificates(member, &addresses, &mut pod, out);
+    service_accounts(member, &mut pod, out);
+    admission(&plane.admission, &mut pod, out);
+    audit(&plane.audit, &mut pod, out);
+    if let Some(settings) = &plane.oidc {
+        oidc(member, settings, &mut pod, out);
+    }
+    let health = Health {
+        port: API_PORT,
+        // Restarting the API server does not bring etcd back.
+        liveness: "/livez?exclude=etcd",
+        readiness: "/readyz",
+    };
+    pod.render(member, &plane.api_server, health, "250m", out);
+}
+
+fn storage(member: &Member, etcd: etcd::Access, pod: &mut StaticPod, out: &mut Builder) {
+    pod.mount("/etc/kubernetes/pki", false);
+    pod.reads_once.extend(etcd.inputs);
+    pod.flags
+        .set_list("etcd-servers", etcd.servers)
+        .set("etcd-cafile", etcd::CA)
+        .set("etcd-certfile", format!("{}.crt", etcd::CLIENT))
+        .set("etcd-keyfile", format!("{}.key", etcd::CLIENT));
+    // A new pod for each launch of etcd: it has no cache of the old data, and no backoff from waiting.
+    if let Some(seat) = &member.facts.seat {
+        pod.annotations.insert("nodeboot/etcd", seat.launch());
+    }
+    let keys = EncryptionKeys::parse(member.file(ENCRYPTION_KEYS).as_bytes());
+    if let Some(keys) = out.checked(at!["controlPlane", "secrets"], keys) {
+        let path = pod.secret("encryption.yaml", formats::yaml(&keys.configuration()), out);
+        pod.flags.set("encryption-provider-config", path);
+        pod.annotations.insert(KEYS_ANNOTATION, keys.names());
+    }
+}
+
+fn certificates(member: &Member, own: &[IpAddr], pod: &mut StaticPod, out: &mut Builder) {
+    let (dns_names, shared) = names(member.config);
+    let serving = LeafSpec {
+        dns_names,
+        addresses: [&shared, own, &member.facts.addresses].concat(),
+        usage: Usage::Server,
+        ..member.client("kube-apiserver", None)
+    };
+    let serving = pod.certificate("serving", &member.cluster_ca, serving, out);
+    let to_kubelets = member.client(crate::model::addons::KUBELET_CLIENT, None);
+    let to_kubelets = pod.certificate("kubelet-client", &member.cluster_ca, to_kubelets, out);
+    let to_extensions = member.client(FRONT_PROXY_CLIENT, None);
+    let to_extensions = pod.certificate(
+        FRONT_PROXY_CLIENT,
+        &member.front_proxy_ca,
+        to_extensions,
+        out,
+    );
+    let ca = super::controllers::trust_clients(member, pod, out);
+    pod.flags
+        .set("tls-cert-file", format!("{serving}.crt"))
+        .set("tls-private-key-file", format!("{serving}.key"))
+        .set("kubelet-certificate-authority", ca)
+        .set("kubelet-client-certificate", format!("{to_kubelets}.crt"))
+        .set("kubelet-client-key", format!("{to_kubelets}.key"))
+        .set("proxy-client-cert-file", format!("{to_extensions}.crt"))
+        .set("proxy-client-key-file", format!("{to_extensions}.key"));
+
+    for (index, own) in member.plane.api_certificates.iter().enumerate() {
+        let [certificate, key] =
+            [&own.certificate, &own.key].map(|s| member.secrets.get(s).unwrap_or_default());
+        let pair = crate::pki::check_pair(certificate, key);
+        out.checked(at!["controlPlane", "apiCertificates", index], pair);
+        let certificate = pod.file(&format!("own-{index}.crt"), certificate, out);
+        let key = pod.secret(&format!("own-{index}.key"), key, out);
+        pod.flags
+            .repeat("tls-sni-cert-key", format!("{certificate},{key}"));
+    }
+}
+
+fn service_accounts(member: &Member, pod: &mut StaticPod, out: &mut Builder) {
+    let (private, public) = (
+        member.file(SERVICE_ACCOUNT_KEY),
+        member.file(SERVICE_ACCOUNT_PUBLIC),
+    );
+    let key = PrivateKey::from_pem(&private);
+    out.checked(
+        at!["controlPlane", "secrets"],
+        key.map_err(|e| format!("{SERVICE_ACCOUNT_KEY}: {e}")),
+    );
+    let private = pod.secret(SERVICE_ACCOUNT_KEY, private, out);
+    let public = pod.file(SERVICE_ACCOUNT_PUBLIC, public, out);
+    let domain = member.config.cluster.domain();
+    pod.flags
+        .set(
+            "service-account-issuer",
+            format!("https://kubernetes.default.svc.{domain}"),
+        )
+        .set("service-account-signing-key-file", private)
+        .set("service-account-key-file", public);
+}
+
+fn with(mut base: Value, fragment: &Fragment) -> Value {
+    formats::overlay(&mut base, fragment);
+    base
+}
+
+fn admission(settings: &Admission, pod: &mut StaticPod, out: &mut Builder) {
+    let mut enabled = vec!["NodeRestriction"];
+    let mut plugins = Vec::new();
+    if !settings.pod_security.is_empty() {
+        let base = json!({
+            "apiVersion": "pod-security.admission.config.k8s.io/v1",
+            "kind": "PodSecurityConfiguration",
+            "exemptions": {"namespaces": ["kube-system"]},
+        });
+        plugins.push(
+            json!({"name": "PodSecurity", "configuration": with(base, &settings.pod_security)}),
+        );
+    }
+    if !settings.event_rate_limit.is_empty() {
+        let base = json!({"apiVersion": "eventratelimit.admission.k8s.io/v1alpha1", "kind": "Configuration"});
+        plugins.push(json!({"name": "EventRateLimit", "configuration": with(base, &settings.event_rate_limit)}));
+        enabled.push("EventRateLimit");
+    }
+    pod.flags.set_list("enable-admission-plugins", enabled);
+    if !plugins.is_empty() {
+        let config = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins});
+        let path = pod.file("admission.yaml", formats::yaml(&config), out);
+        pod.flags.set("admission-control-config-file", path);
+    }
+}
+
+fn audit(settings: &Audit, pod: &mut StaticPod, out: &mut Builder) {
+    if settings.policy.is_empty() {
+        return;
+    }
+    let policy = with(
+        json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy"}),
+        &settings.policy,
+    );
+    let path = pod.file("audit-policy.yaml", formats::yaml(&policy), out);
+    let mode = crate::config::values::Mode::PRIVATE_FOLDER;
+    pod.needs.push(out.add(Entry {
+        mode,
+        ..Entry::folder(AUDIT_FOLDER)
+    }));
+    pod.mount(AUDIT_FOLDER, true);
+    pod.flags
+        .set("audit-policy-file", path)
+        .set("audit-log-path", format!("{AUDIT_FOLDER}/audit.log"))
+        .set("audit-log-maxsize", settings.file_mib)
+        .set("audit-log-maxbackup", settings.keep);
+}
+
+fn oidc(member: &Member, settings: &Oidc, pod: &mut StaticPod, out: &mut Builder) {
+    let ca = settings.ca.as_ref().and_then(|ca| member.secrets.get(ca));
+    let ca = ca.map(|pem| pod.file("oidc-ca.crt", pem, out));
+    pod.flags
+        .set("oidc-issuer-url", &settings.issuer)
+        .set("oidc-client-id", &settings.client_id)
+        .set_list("oidc-username-claim", &settings.username_claim)
+        .set_list("oidc-username-prefix", &settings.username_prefix)
+        .set_list("oidc-groups-claim", &settings.groups_claim)
+        .set_list("oidc-groups-prefix", &settings.groups_prefix)
+        .set_list("oidc-ca-file", ca);
+}

@@ -1,0 +1,131 @@
+//! A member's Kubernetes side: its certificates, its static pods and its kubelet's credential.
+
+mod api_server;
+mod controllers;
+mod static_pod;
+
+use super::authorities::{self, Authority};
+use super::discovery::API_PORT;
+use super::join::{self, Access};
+use super::resource::{Asset, Component, Entry, Placement, Retention};
+use super::{Builder, balancer, etcd, formats, kubelet};
+use crate::config::assets::Manifest;
+use crate::config::control_plane::ControlPlane;
+use crate::config::values::{AbsolutePath, Known, Mode, Name, Secrets};
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+use crate::pki::kubeconfig::{self, Credential, Material};
+use crate::pki::token::BootstrapToken;
+use crate::pki::{LeafSpec, Usage};
+
+pub use api_server::{KEYS_ANNOTATION, names};
+
+/// Marks members' Nodes, as a label and as a taint. No kubelet can give itself the label.
+pub const ROLE: &str = "node-role.kubernetes.io/control-plane";
+const KUBELET_CLIENT: &str = "/etc/kubernetes/pki/kubelet-client";
+
+/// The member's own API server.
+pub fn local_url() -> String {
+    format!("https://127.0.0.1:{API_PORT}")
+}
+
+/// What the files of this folder render from.
+struct Member<'a> {
+    config: &'a NodeConfig,
+    plane: &'a ControlPlane,
+    secrets: &'a Secrets,
+    facts: &'a Facts,
+    cluster_ca: Authority,
+    front_proxy_ca: Authority,
+}
+
+impl Member<'_> {
+    fn client(&self, name: &str, group: Option<&str>) -> LeafSpec {
+        LeafSpec {
+            organizations: Vec::from_iter(group.map(String::from)),
+            ..LeafSpec::new(name, Usage::Client, self.plane.certificate_lifetime.0)
+        }
+    }
+
+    /// A file of the secrets folder.
+    fn file(&self, name: &str) -> String {
+        self.plane.secret(name, self.secrets).unwrap_or_default()
+    }
+}
+
+/// `None` when the secrets were not read, or are wrong.
+pub fn render(
+    config: &NodeConfig,
+    secrets: &Secrets,
+    facts: &Facts,
+    etcd: Option<etcd::Access>,
+    out: &mut Builder,
+) -> Option<Access> {
+    let plane = config.control_plane.as_ref()?;
+    for (index, token) in plane.tokens.iter().enumerate() {
+        let parsed = secrets.get(&token.token).map(BootstrapToken::from_bytes);
+        out.checked(
+            at!["controlPlane", "tokens", index, "token"],
+            parsed.transpose(),
+        );
+    }
+    for (index, manifest) in plane.manifests.iter().enumerate() {
+        out.render(at!["controlPlane", "manifests", index]);
+        if let Some(download) = out.checked(
+            at!["controlPlane", "manifests", index],
+            manifest.download(facts.arch),
+        ) {
+            let placement = Placement::File(manifest_path(manifest), Mode::PRIVATE);
+            let name = Name::known(&format!("manifest-{:.100}", &*manifest.name));
+            out.add(Asset {
+                name,
+                download,
+                placement,
+            });
+        }
+    }
+
+    out.render_component(at!["controlPlane"], Component::Etcd);
+    let member = Member {
+        cluster_ca: Authority::load(plane, secrets, authorities::CLUSTER, out)?,
+        front_proxy_ca: Authority::load(plane, secrets, authorities::FRONT_PROXY, out)?,
+        config,
+        plane,
+        secrets,
+        facts,
+    };
+    let ca = out.add(Entry::file(join::CA, &*member.cluster_ca.certificate));
+    out.retain(&ca, Retention::Kept);
+    api_server::render(&member, etcd?, out);
+    controllers::render(&member, out);
+
+    out.render_component(at!["controlPlane"], Component::Kubelet);
+    // A tree without a host name gets its node's certificate from the machine's first run.
+    let mut after = Vec::new();
+    if let Ok(Some(name)) = kubelet::node_name(config, facts) {
+        let leaf = member.client(&format!("system:node:{name}"), Some("system:nodes"));
+        after.push(member.cluster_ca.issue(KUBELET_CLIENT, leaf, out));
+    }
+    // Through the balancer, so that the node stays Ready while its own API server is down.
+    let kubeconfig = client_kubeconfig(&balancer::url(), join::CA, KUBELET_CLIENT);
+    let kubeconfig = out.add_after(Entry::file(join::KUBECONFIG, kubeconfig), after.clone());
+    after.extend([ca, kubeconfig]);
+    Some(Access {
+        bootstrap_kubeconfig: None,
+        inputs: after,
+    })
+}
+
+pub fn manifest_path(manifest: &Manifest) -> AbsolutePath {
+    AbsolutePath::known(format!("/etc/nodeboot/manifests/{}.yaml", manifest.name))
+}
+
+/// It names its certificate by path, so that a renewed one is picked up.
+fn client_kubeconfig(server: &str, ca: &str, stem: &str) -> String {
+    let (certificate, key) = (format!("{stem}.crt"), format!("{stem}.key"));
+    let credential = Credential::Certificate {
+        certificate: Material::File(&certificate),
+        key: Material::File(&key),
+    };
+    formats::yaml(&kubeconfig::build(server, Material::File(ca), credential))
+}

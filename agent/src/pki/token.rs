@@ -1,0 +1,60 @@
+//! Bootstrap tokens.
+
+use std::str::FromStr;
+
+use anyhow::Result;
+
+const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
+const ID_LENGTH: usize = 6;
+const SECRET_LENGTH: usize = 16;
+
+/// It has no `Display` or `Debug`, so that it cannot slip into a log.
+#[derive(Clone)]
+pub struct BootstrapToken {
+    /// Public: it names the token.
+    pub id: String,
+    pub secret: String,
+}
+
+impl BootstrapToken {
+    pub fn generate() -> Result<Self> {
+        let mut text = String::new();
+        while text.len() < ID_LENGTH + SECRET_LENGTH {
+            // Taking a remainder instead would favour some letters.
+            let [byte] = super::random()?;
+            text.extend(ALPHABET.get(usize::from(byte & 63)).map(|c| char::from(*c)));
+        }
+        let secret = text.split_off(ID_LENGTH);
+        Ok(Self { id: text, secret })
+    }
+
+    /// From a file's or a variable's bytes.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, &'static str> {
+        encoding_rs::UTF_8.decode(bytes).0.trim().parse()
+    }
+
+    pub fn expose(&self) -> String {
+        format!("{}.{}", self.id, self.secret)
+    }
+}
+
+impl FromStr for BootstrapToken {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_part = |part: &str, length| {
+            part.len() == length && part.bytes().all(|b| ALPHABET.contains(&b))
+        };
+        match text.split_once('.') {
+            Some((id, secret)) if is_part(id, ID_LENGTH) && is_part(secret, SECRET_LENGTH) => {
+                Ok(Self {
+                    id: id.into(),
+                    secret: secret.into(),
+                })
+            }
+            _ => {
+                Err("is not a bootstrap token: 6 lower-case letters or digits, a dot, and 16 more")
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A new cluster's node configs. No I/O.
+
+use std::str::FromStr;
+
+use serde_json::{Value, json};
+
+use crate::config::components::{Host, Moment};
+use crate::config::control_plane::MemberName;
+use crate::config::discovery::HostPort;
+use crate::config::values::{Cidr, DnsName, HttpUrl, Version};
+use crate::config::{ApiVersion, Document, Kind, NodeConfig, Problems, yaml};
+use crate::model::discovery::{API_PORT, Names};
+use crate::pki::token::BootstrapToken;
+
+pub const WORKER: &str = "worker";
+/// Where `init` suggests that `lock` writes.
+pub const LOCK: &str = "lock";
+const ETCD: Version = Version::new(3, 5, 24);
+
+/// `a=10.0.0.1`, or just `a`.
+#[derive(Clone)]
+pub struct Member {
+    name: MemberName,
+    address: Option<Host>,
+}
+
+impl FromStr for Member {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, address) = text.split_once('=').unwrap_or((text, ""));
+        if [WORKER, LOCK].contains(&name.trim()) {
+            return Err(format!(
+                "{name}.yaml is another of the cluster's files; choose another name"
+            ));
+        }
+        let address = Some(address.trim()).filter(|address| !address.is_empty());
+        Ok(Self {
+            name: name.trim().parse()?,
+            address: address.map(str::parse).transpose()?,
+        })
+    }
+}
+
+/// What the operator asks for.
+#[derive(clap::Args)]
+pub struct Layout {
+    /// The cluster's name, a DNS name that need not resolve
+    #[arg(long)]
+    pub name: DnsName,
+    /// The members, each with its address if that is known: a=10.0.0.1,b=10.0.0.2,c
+    #[arg(
+        long,
+        required = true,
+        value_delimiter = ',',
+        value_name = "NAME[=ADDRESS]"
+    )]
+    control_plane: Vec<Member>,
+    /// A DNS name or an address that leads to members [default without any address: seed.NAME]
+    #[arg(long, value_delimiter = ',')]
+    seed: Vec<HostPort>,
+    /// Your own load balancer, for workers and administrators to use
+    #[arg(long, value_name = "URL")]
+    endpoint: Option<HttpUrl>,
+    /// The version of Kubernetes
+    #[arg(long, default_value = "1.34.3", value_name = "VERSION")]
+    kubernetes: Version,
+    /// The Service ranges, one per address family [default: 10.96.0.0/12, or fd00:96::/108 for IPv6 members]
+    #[arg(long, value_delimiter = ',', value_name = "CIDR")]
+    service_cidr: Vec<Cidr>,
+    /// The pod ranges, one per address family [default: 10.244.0.0/16 and fd00:244::/56, as for Services]
+    #[arg(long, value_delimiter = ',', value_name = "CIDR")]
+    pod_cidr: Vec<Cidr>,
+}
+
+impl Layout {
+    fn addresses(&self) -> impl Iterator<Item = &Host> {
+        self.control_plane
+            .iter()
+            .filter_map(|member| member.address.as_ref())
+    }
+
+    pub fn seeds(&self) -> Vec<String> {
+        let seeds = self.addresses().map(ToString::to_string);
+        let seeds: Vec<_> = seeds
+            .chain(self.seed.iter().map(ToString::to_string))
+            .collect();
+        if seeds.is_empty() {
+            vec![format!("seed.{}", self.name)]
+        } else {
+            seeds
+        }
+    }
+
+    /// Where administrators reach the API, and the name to expect there if it is not that host's.
+    pub fn server(&self) -> (String, Option<String>) {
+        if let Some(url) = &self.endpoint {
+            return (url.trimmed(), None);
+        }
+        let seed = self.seeds()[0].parse::<HostPort>();
+        let server = HostPort {
+            host: seed.map(|seed| seed.host).unwrap_or_default(),
+            port: Some(API_PORT),
+        };
+        (
+            format!("https://{server}"),
+            Some(Names::new(&self.name).api()),
+        )
+    }
+
+    fn ranges(&self) -> (Vec<String>, Vec<String>) {
+        let is_ipv6 = matches!(self.addresses().next(), Some(Host::Address(ip)) if ip.is_ipv6());
+        let mut families: Vec<_> = [&self.service_cidr, &self.pod_cidr]
+            .into_iter()
+            .find(|given| !given.is_empty())
+            .map(|given| given.iter().map(|range| range.0.addr().is_ipv6()).collect())
+            .unwrap_or_default();
+        families.extend(families.is_empty().then_some(is_ipv6));
+        let or_default = |given: &[Cidr], defaults: [&str; 2]| match given {
+            [] => families
+                .iter()
+                .map(|ipv6| defaults[usize::from(*ipv6)].to_owned())
+                .collect(),
+            given => given.iter().map(ToString::to_string).collect(),
+        };
+        (
+            or_default(&self.service_cidr, ["10.96.0.0/12", "fd00:96::/108"]),
+            or_default(&self.pod_cidr, ["10.244.0.0/16", "fd00:244::/56"]),
+        )
+    }
+
+    /// Each file's name and text. `pin` is the hash of the CA's key.
+    pub fn configs(
+        &self,
+        pin: &str,
+        token: &BootstrapToken,
+        expires: Moment,
+    ) -> Result<Vec<(String, String)>, Problems> {
+        let (services, pods) = self.ranges();
+        let mut shared = json!({
+            "versions": {"kubernetes": self.kubernetes},
+            "cluster": {"name": self.name, "serviceCidrs": services, "podCidrs": pods},
+            "discovery": {"seeds": self.seeds()},
+        });
+        if let Some(url) = &self.endpoint {
+            shared["cluster"]["endpoint"] = json!(url);
+        }
+        let names: Vec<_> = self
+            .control_plane
+            .iter()
+            .map(|member| &member.name)
+            .collect();
+        let mut files = Vec::new();
+        for name in &names {
+            let mut member = shared.clone();
+            member["versions"]["etcd"] = json!(ETCD);
+            let tokens = json!([{"token": token.expose(), "expires": expires}]);
+            member["controlPlane"] = json!({"member": name, "members": names, "tokens": tokens});
+            files.push(file(name, member)?);
+        }
+        shared["cluster"]["ca"] = json!({"sha256": pin});
+        shared["cluster"]["token"] = json!(token.expose());
+        files.push(file(WORKER, shared)?);
+        Ok(files)
+    }
+}
+
+/// Read back, so that flags which make no valid config are refused.
+fn file(stem: &str, sections: Value) -> Result<(String, String), Problems> {
+    let mut config = json!({"apiVersion": ApiVersion::V1, "kind": Kind::NodeConfig});
+    crate::model::formats::overlay(
+        &mut config,
+        sections.as_object().unwrap_or(&Default::default()),
+    );
+    let (name, text) = (format!("{stem}.yaml"), yaml::to_string(&config));
+    NodeConfig::parse(vec![Document {
+        name: name.clone(),
+        bytes: text.clone().into(),
+    }])?;
+    Ok((name, text))
+}

@@ -1,0 +1,150 @@
+//! The secrets folder.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+
+use crate::clients::kubernetes::Kubernetes;
+use crate::config::control_plane::{ENCRYPTION_KEYS, SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC};
+use crate::config::values::Mode;
+use crate::host::fs;
+use crate::model::{authorities, formats};
+use crate::pki::encryption::EncryptionKeys;
+use crate::pki::kubeconfig::{self, Credential, Material};
+use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, ServiceAccountKey};
+
+const AUTHORITIES: [(&str, &str); 3] = [
+    (authorities::CLUSTER, "kubernetes"),
+    (authorities::ETCD, "etcd-ca"),
+    (authorities::FRONT_PROXY, "front-proxy-ca"),
+];
+
+pub struct Folder(pub PathBuf);
+
+/// Files that the folder lacks, by name.
+pub type Missing = Vec<(String, String)>;
+
+impl Folder {
+    fn read(&self, name: &str) -> Result<Option<String>> {
+        read_text(&self.0.join(name))
+    }
+
+    pub fn require(&self, name: &str) -> Result<String> {
+        let folder = self.0.display();
+        (self.read(name)?).with_context(|| {
+            format!("{folder} has no {name}; give the folder that `init` wrote with --secrets")
+        })
+    }
+
+    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+        fs::create_folder(&self.0, Mode::PRIVATE_FOLDER)?;
+        fs::write(&self.0.join(name), text.as_bytes(), Mode::PRIVATE)
+    }
+
+    /// Checks the keys that are there, and makes the others without writing anything.
+    /// `own_ca` is the operator's cluster CA.
+    pub fn complete(&self, mut own_ca: Option<Issued>, now: SystemTime) -> Result<Missing> {
+        let mut missing = Missing::new();
+        for (stem, name) in AUTHORITIES {
+            let (certificate, key) = (format!("{stem}.crt"), format!("{stem}.key"));
+            let own = own_ca.take_if(|_| stem == authorities::CLUSTER);
+            let issued = match (self.read(&certificate)?, self.read(&key)?, own) {
+                (None, None, None) => Authority::generate(name, now)?,
+                // Its parents stay out: whatever is in this file may vouch for an administrator.
+                (None, None, Some(own)) => Issued {
+                    certificate: Authority::load(&own.certificate, &own.key)?.certificate_pem(),
+                    key: own.key,
+                },
+                (Some(certificate), Some(key), own)
+                    if own.as_ref().is_none_or(|own| own.key == key) =>
+                {
+                    Authority::load(&certificate, &key)
+                        .with_context(|| format!("{stem}.crt and {stem}.key"))?;
+                    continue;
+                }
+                (Some(_), Some(_), _) => bail!(
+                    "{} has another CA already, and keys are never overwritten",
+                    self.0.display()
+                ),
+                _ => bail!(
+                    "{} has only one of {certificate} and {key}; add the other, or remove it",
+                    self.0.display()
+                ),
+            };
+            missing.extend([(key, issued.key), (certificate, issued.certificate)]);
+        }
+        match (
+            self.read(SERVICE_ACCOUNT_KEY)?,
+            self.read(SERVICE_ACCOUNT_PUBLIC)?,
+        ) {
+            (None, None) => {
+                let ServiceAccountKey { private, public } = ServiceAccountKey::generate()?;
+                missing.extend([
+                    (SERVICE_ACCOUNT_KEY.into(), private),
+                    (SERVICE_ACCOUNT_PUBLIC.into(), public),
+                ]);
+            }
+            (Some(key), public) => {
+                let derived = PrivateKey::from_pem(&key)
+                    .context(SERVICE_ACCOUNT_KEY)?
+                    .public_pem();
+                missing.extend(
+                    public
+                        .is_none()
+                        .then(|| (SERVICE_ACCOUNT_PUBLIC.into(), derived)),
+                );
+            }
+            (None, Some(_)) => bail!(
+                "{} has {SERVICE_ACCOUNT_PUBLIC} without its key",
+                self.0.display()
+            ),
+        }
+        match self.read(ENCRYPTION_KEYS)? {
+            Some(text) => drop(EncryptionKeys::parse(text.as_bytes())?),
+            None => missing.push((
+                ENCRYPTION_KEYS.into(),
+                EncryptionKeys::generate()?.to_json(),
+            )),
+        }
+        Ok(missing)
+    }
+
+    /// The cluster's CA, as PEM and as a signer.
+    pub fn authority(&self) -> Result<(String, Authority)> {
+        let certificate = self.require("ca.crt")?;
+        let authority = Authority::load(&certificate, &self.require("ca.key")?)?;
+        Ok((certificate, authority))
+    }
+
+    /// An administrator's connection to `server`.
+    pub fn connect(&self, server: &str) -> Result<Kubernetes> {
+        let (certificate, authority) = self.authority()?;
+        Kubernetes::as_admin(server, "nodeboot:operator", &certificate, &authority)
+    }
+
+    /// An administrator's kubeconfig. `server_name` is what to expect in the server's certificate.
+    pub fn kubeconfig(
+        &self,
+        server: &str,
+        server_name: Option<&str>,
+        user: &str,
+        lifetime: Duration,
+    ) -> Result<String> {
+        let (ca, authority) = self.authority()?;
+        let issued = authority.issue(&LeafSpec::admin(user, lifetime), SystemTime::now())?;
+        let credential = Credential::Certificate {
+            certificate: Material::Pem(&issued.certificate),
+            key: Material::Pem(&issued.key),
+        };
+        let mut kubeconfig = kubeconfig::build(server, Material::Pem(&ca), credential);
+        if let Some(name) = server_name {
+            kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = name.into();
+        }
+        Ok(formats::yaml(&kubeconfig).replace(formats::NOTICE, ""))
+    }
+}
+
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    Ok(fs::read(path)?.map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
+}

@@ -1,0 +1,5 @@
+//! What an operator does with a cluster's keys: make them, write the first configs, and rotate.
+
+pub mod configs;
+pub mod keys;
+pub mod rotation;

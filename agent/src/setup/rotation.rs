@@ -1,0 +1,73 @@
+//! Rotating the key that encrypts Secrets, one safe step at a time.
+
+use anyhow::{Result, bail, ensure};
+use reqwest::StatusCode;
+use serde_json::Value;
+
+use super::keys::Folder;
+use crate::clients::kubernetes::{Kubernetes, is_ready, text, unless};
+use crate::config::control_plane::ENCRYPTION_KEYS;
+use crate::model::control_plane::KEYS_ANNOTATION;
+use crate::pki::encryption::{EncryptionKeys, Rotation};
+
+/// Takes the next step, and returns the state that it leads to.
+pub async fn advance(folder: &Folder, server: &str) -> Result<Rotation> {
+    let keys = EncryptionKeys::parse(folder.require(ENCRYPTION_KEYS)?.as_bytes())?;
+    let api = folder.connect(server)?;
+    let selector = [("labelSelector", "component=kube-apiserver")];
+    let (pods, _) = api
+        .list(
+            &["api", "v1", "namespaces", "kube-system", "pods"],
+            &selector,
+        )
+        .await?;
+    check_in_step(&pods, &keys.names())?;
+    if keys.rotation == Rotation::Promoted {
+        rewrite_secrets(&api).await?;
+    }
+    let keys = keys.advanced()?;
+    folder.write(ENCRYPTION_KEYS, &keys.to_json())?;
+    Ok(keys.rotation)
+}
+
+/// A step on top of one that some API server has not taken would make Secrets unreadable there.
+fn check_in_step(pods: &[Value], names: &str) -> Result<()> {
+    ensure!(
+        !pods.is_empty(),
+        "no API server's pod is listed yet; wait, and run this again"
+    );
+    for pod in pods {
+        let node = text(&pod["spec"]["nodeName"]);
+        if pod["metadata"]["annotations"][KEYS_ANNOTATION] != names {
+            bail!(
+                "the API server on {node} does not run with this folder's keys; copy {ENCRYPTION_KEYS} there and run `nodeboot apply`, or delete its Node if it is gone"
+            );
+        }
+        ensure!(
+            is_ready(pod),
+            "the API server on {node} is not ready; wait, and run this again"
+        );
+    }
+    Ok(())
+}
+
+/// The API server stores an unchanged object again if it was read with an old key.
+async fn rewrite_secrets(api: &Kubernetes) -> Result<()> {
+    let (secrets, _) = api.list(&["api", "v1", "secrets"], &[]).await?;
+    for secret in &secrets {
+        let (namespace, name) = (
+            text(&secret["metadata"]["namespace"]),
+            text(&secret["metadata"]["name"]),
+        );
+        let written = api
+            .replace(
+                &["api", "v1", "namespaces", namespace, "secrets", name],
+                secret,
+            )
+            .await;
+        // One that changed or went meanwhile has no old ciphertext either.
+        unless(&[StatusCode::CONFLICT, StatusCode::NOT_FOUND], written)?;
+    }
+    log::info!("rewrote {} Secrets", secrets.len());
+    Ok(())
+}
