@@ -9,7 +9,7 @@ use crate::lab::Lab;
 use crate::payload::{Containerd, Image};
 
 /// Fills the cache, so that the steps' times are their own.
-pub fn prepare(lab: &Lab) -> Result<()> {
+fn prepare(lab: &Lab) -> Result<()> {
     container::base(&lab.payload.cache)?;
     ControlPlane::prepare(lab)?;
     lab.payload.versions(Containerd::V2)?;

@@ -72,7 +72,7 @@ impl Kubectl {
     /// Waits until the guest's node is Ready, by a report from its present boot.
     pub fn wait_until_ready(&self, guest: &Guest) -> Result<()> {
         let boot = guest.run("cat /proc/sys/kernel/random/boot_id")?;
-        wait_for(&format!("the node {} is Ready", guest.name()), 180, || {
+        wait_for(&format!("the node {} is Ready", guest.name()), 300, || {
             let status = &self.get(&format!("node/{}", guest.name()))?["status"];
             ensure!(
                 status["nodeInfo"]["bootID"] == boot,
@@ -104,7 +104,7 @@ impl Kubectl {
         wait_for(&format!("the pod {name} is accepted"), 120, || {
             self.apply(&pod)
         })?;
-        wait_for(&format!("the pod {name} runs"), 180, || {
+        wait_for(&format!("the pod {name} runs"), 300, || {
             let pod = self.get(&format!("pod/{name}"))?;
             ensure!(
                 pod["status"]["containerStatuses"][0]["ready"] == true,

@@ -57,7 +57,7 @@ impl Vm {
         let tools = payload.debian_tools(&HOST_TOOLS)?;
         let base = payload
             .cache
-            .entry("vm-base-1", |base| build_base(payload, &tools, base))?;
+            .entry("vm-base-1", |base| build_base(&tools, base))?;
         Ok(Self {
             dir,
             base,
@@ -108,7 +108,7 @@ impl Vm {
     }
 }
 
-fn build_base(payload: &Payload, tools: &Tools, base: &Path) -> Result<()> {
+fn build_base(tools: &Tools, base: &Path) -> Result<()> {
     let tree = base.join("tree");
     debian::bootable_tree(&tree, &PACKAGES)?;
     files::write(
@@ -129,20 +129,12 @@ fn build_base(payload: &Payload, tools: &Tools, base: &Path) -> Result<()> {
     files::link(base.join("key.pub"), tree.join("root/.ssh/authorized_keys"))?;
     files::link(tree.join("vmlinuz"), base.join("kernel"))?;
     files::link(tree.join("initrd.img"), base.join("initrd"))?;
-    make_filesystem(payload, &tree, &base.join("disk.raw"))?;
-    files::remove_dir(tree)
-}
-
-/// Writes a sparse disk image of 8 GiB, with ext4 on it that holds `tree`.
-pub fn make_filesystem(payload: &Payload, tree: &Path, image: &Path) -> Result<()> {
-    let tools = payload.debian_tools(&HOST_TOOLS)?;
     let mut mkfs = tools.command("usr/sbin/mke2fs");
     mkfs.env("MKE2FS_CONFIG", tools.0.join("etc/mke2fs.conf"));
-    mkfs.args(["-t", "ext4", "-d"])
-        .args([tree, image])
-        .arg("8G")
-        .run()
-        .map(drop)
+    mkfs.args(["-t", "ext4", "-d", "tree", "disk.raw", "8G"])
+        .current_dir(base)
+        .run()?;
+    files::remove_dir(tree)
 }
 
 impl Machine for Vm {
