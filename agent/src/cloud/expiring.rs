@@ -53,9 +53,9 @@ impl<T: Clone> Expiring<T> {
         }
     }
 
-    /// For a value that a server refused before its time.
-    pub async fn forget(&self) {
-        *self.0.lock().await = None;
+    /// For a value that a server refused before its time. Says whether one was held.
+    pub async fn forget(&self) -> bool {
+        self.0.lock().await.take().is_some()
     }
 }
 

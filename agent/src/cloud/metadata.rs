@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::de::DeserializeOwned;
 use url::Url;
@@ -36,6 +37,8 @@ pub struct Address {
     pub cloud: Cloud,
     /// The variable that overrides the defaults.
     pub variable: &'static str,
+    /// What the service wants to see, to know that the request was not relayed.
+    pub header: Option<(&'static str, &'static str)>,
     /// One per address family that the service has.
     pub defaults: &'static [&'static str],
 }
@@ -51,6 +54,79 @@ impl Address {
             None => Ok(Vec::new()),
         }
     }
+
+    pub fn may_be_asked(&self, session: &Session) -> Result<bool> {
+        Ok(!self.candidates(session)?.is_empty())
+    }
+
+    /// What is at `path`, or `None` if the instance has no such thing.
+    pub async fn bytes(
+        &self,
+        session: &Session,
+        path: &str,
+        query: &[(&str, &str)],
+    ) -> Result<Option<Vec<u8>>, Fault> {
+        let ask = |base: Url| async move {
+            let url = http::with_query(http::under(&base, path), query);
+            let mut request = session.metadata.request(Method::GET, url)?;
+            if let Some((name, value)) = self.header {
+                request = request.header(name, value);
+            }
+            optional(request).await
+        };
+        first_answer(self.cloud, self.candidates(session)?, ask).await
+    }
+
+    pub async fn text(&self, session: &Session, path: &str) -> Result<Option<String>, Fault> {
+        let text = self.bytes(session, path, &[]).await?.as_deref().map(text);
+        Ok(text.filter(|text| !text.is_empty()))
+    }
+
+    pub async fn json<T: DeserializeOwned>(
+        &self,
+        session: &Session,
+        path: &str,
+        query: &[(&str, &str)],
+    ) -> Result<T, Fault> {
+        Ok(json(
+            &required(self.bytes(session, path, query).await?, path)?,
+            path,
+        )?)
+    }
+}
+
+/// For the clouds whose own tools have no variable for it.
+pub const OUR_VARIABLE: &str = "NODEBOOT_METADATA_ENDPOINT";
+
+/// Asks on all address families at once, since an instance may have only one.
+pub async fn first_answer<T, F>(
+    cloud: Cloud,
+    candidates: Vec<Url>,
+    ask: impl Fn(Url) -> F,
+) -> Result<T, Fault>
+where
+    F: Future<Output = Result<T, Fault>>,
+{
+    if candidates.is_empty() {
+        return Err(anyhow::anyhow!("this needs an instance on {cloud}; see `--cloud`").into());
+    }
+    let attempts: Vec<_> = candidates
+        .into_iter()
+        .map(|url| Box::pin(ask(url)))
+        .collect();
+    Ok(futures_util::future::select_ok(attempts).await?.0)
+}
+
+pub fn from_base64(text: &[u8], what: &str) -> Result<Vec<u8>> {
+    let digits: Vec<_> = text
+        .iter()
+        .copied()
+        .filter(|byte| !byte.is_ascii_whitespace())
+        .collect();
+    BASE64_STANDARD
+        .decode(digits)
+        .ok()
+        .with_context(|| format!("{what} is not valid base64"))
 }
 
 /// The body of a success, or `None` for a 404.

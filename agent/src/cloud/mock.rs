@@ -10,9 +10,12 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
-use super::Session;
+use super::{Cloud, Session};
 use crate::source::http::{Http, Proxies};
 use crate::source::{Deadline, Sources};
+
+/// For a service that demands no header.
+pub const NO_HEADER: (&str, &str) = ("x-none", "");
 
 #[derive(Clone)]
 pub struct Request(pub http::Request<Bytes>);
@@ -87,6 +90,38 @@ impl Mock {
             }
         });
         Self { url, seen }
+    }
+
+    /// Answers each of `routes`, such as `GET /a`, and 404 to the rest. A request that lacks
+    /// `header` gets a 400.
+    pub async fn fixed(
+        header: (&'static str, &'static str),
+        routes: &[(&'static str, &'static str)],
+    ) -> Self {
+        let routes = std::collections::BTreeMap::from_iter(routes.iter().copied());
+        Self::start(move |request| match routes.get(&*request.line()) {
+            _ if request.header(header.0) != header.1 => Reply::status(400, ""),
+            Some(body) => Reply::ok(*body),
+            None => Reply::status(404, "<h1>Not Found</h1>"),
+        })
+        .await
+    }
+
+    /// What `cloud` makes of this server as its metadata service: the instance and its user data.
+    pub async fn describes(
+        &self,
+        cloud: Cloud,
+        variable: &str,
+    ) -> (serde_json::Value, Option<String>) {
+        let Sources {
+            session, deadline, ..
+        } = sources(&[(variable, &self.url)]);
+        let instance = cloud.instance(&session, deadline).await.unwrap();
+        let user_data = cloud.user_data(&session).await.unwrap();
+        (
+            serde_json::json!(instance),
+            user_data.map(|data| String::from_utf8(data).unwrap()),
+        )
     }
 
     pub fn requests(&self) -> Vec<Request> {

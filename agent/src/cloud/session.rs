@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use url::Url;
 
-use super::{Cloud, aws, metadata};
+use super::expiring::Expiring;
+use super::{Cloud, aws, metadata, openstack};
 
 #[derive(Default)]
 pub struct Session {
@@ -14,6 +15,9 @@ pub struct Session {
     variables: BTreeMap<String, String>,
     pub(super) metadata: metadata::Client,
     pub(super) aws: aws::Cache,
+    pub(super) gce_token: Expiring<String>,
+    pub(super) azure_token: Expiring<String>,
+    pub(super) swift: Expiring<openstack::Swift>,
 }
 
 impl Session {
@@ -47,5 +51,10 @@ impl Session {
                 .with_context(|| format!("{name} is not an http or https URL"))
         };
         self.variable(name).map(parse).transpose()
+    }
+
+    pub(crate) fn endpoint_or(&self, name: &str, default: &str) -> Result<Url> {
+        self.endpoint(name)?
+            .map_or_else(|| Ok(default.parse()?), Ok)
     }
 }

@@ -41,6 +41,10 @@ impl Body {
         }
     }
 
+    pub fn bytes(bytes: Vec<u8>) -> Self {
+        Self::reader(std::io::Cursor::new(bytes))
+    }
+
     pub fn stdin() -> Result<Self, Fault> {
         let input = std::io::stdin().as_fd().try_clone_to_owned();
         let input = std::fs::File::from(input.map_err(Fault::permanent)?);

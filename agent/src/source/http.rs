@@ -211,15 +211,20 @@ impl Refused {
     }
 }
 
-/// Like [`send`], with a body. An upload shows no progress, so it gets time by its size.
+/// An upload shows no progress, so it gets time by its size.
+pub fn upload_time(size: u64) -> Duration {
+    const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
+    Duration::from_secs(size / SLOWEST_BYTES_PER_SECOND)
+}
+
+/// Like [`send`], with a body.
 pub async fn send_body(
     request: RequestBuilder,
     method: &Method,
     body: Bytes,
     idle: Duration,
 ) -> Result<Response, Fault> {
-    const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;
-    let allowance = Duration::from_secs(body.len() as u64 / SLOWEST_BYTES_PER_SECOND);
+    let allowance = upload_time(body.len() as u64);
     let request = match *method {
         // Stores demand a length even of an empty body.
         Method::PUT | Method::POST => request.header(CONTENT_LENGTH, body.len()).body(body),
@@ -244,6 +249,11 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'~');
 
+/// `text` as one part of a URL, whatever it holds.
+pub fn escaped(text: &str) -> String {
+    utf8_percent_encode(text, RESERVED).to_string()
+}
+
 /// `base` with the literal text `path` after its own path.
 pub fn under(base: &Url, path: &str) -> Url {
     let path = utf8_percent_encode(path, const { &RESERVED.remove(b'/') });
@@ -254,8 +264,7 @@ pub fn under(base: &Url, path: &str) -> Url {
 
 /// `url` with more parameters. A space becomes `%20`, since not every server reads `+` as one.
 pub fn with_query(mut url: Url, parameters: &[(&str, &str)]) -> Url {
-    let encoded =
-        |(name, value): &(&str, &str)| format!("{name}={}", utf8_percent_encode(value, RESERVED));
+    let encoded = |(name, value): &(&str, &str)| format!("{name}={}", escaped(value));
     let present = url.query().map(String::from).into_iter();
     let all: Vec<_> = present.chain(parameters.iter().map(encoded)).collect();
     url.set_query((!all.is_empty()).then(|| all.join("&")).as_deref());

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use url::Url;
 
+use super::secret_store::SecretName;
 use super::store::Object;
 
 /// A place to read from. `Display` and `Debug` leave out passwords and query strings.
@@ -16,6 +17,8 @@ pub enum Location {
     Env(String),
     Http(Url),
     Object(Object),
+    Secret(SecretName),
+    UserData,
 }
 
 impl Location {
@@ -24,6 +27,7 @@ impl Location {
         match self {
             Self::Http(url) => url.to_string(),
             Self::Object(object) => object.expose(),
+            Self::Secret(name) => name.expose(),
             other => other.to_string(),
         }
     }
@@ -39,6 +43,9 @@ impl FromStr for Location {
         if text == "-" {
             return Ok(Self::Stdin);
         }
+        if text == "userdata:" {
+            return Ok(Self::UserData);
+        }
         if let Some(name) = text.strip_prefix("env:") {
             return match name.is_empty() || name.contains(['=', '\0']) {
                 true => Err("expected a variable's name after `env:`".into()),
@@ -50,6 +57,9 @@ impl FromStr for Location {
         }
         if let Some(object) = Object::parse(text) {
             return object.map(Self::Object);
+        }
+        if let Some(name) = SecretName::parse(text) {
+            return name.map(Self::Secret);
         }
         let url = Url::parse(text).map_err(|cause| format!("not a valid URL: {cause}"))?;
         match url.scheme() {
@@ -71,6 +81,8 @@ impl fmt::Display for Location {
             Self::Env(name) => write!(out, "env:{name}"),
             Self::Http(url) => write!(out, "{}{}", url.origin().ascii_serialization(), url.path()),
             Self::Object(object) => object.fmt(out),
+            Self::Secret(name) => name.fmt(out),
+            Self::UserData => out.write_str("userdata:"),
         }
     }
 }

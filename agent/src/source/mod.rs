@@ -6,8 +6,11 @@ pub mod http;
 mod location;
 pub mod resolver;
 pub mod retry;
+pub mod secret_store;
 pub mod store;
 pub mod tls;
+pub mod trust;
+mod user_data;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -53,13 +56,15 @@ impl Sources {
             Location::Stdin => Body::stdin(),
             Location::Path(path) => Body::file(path).await,
             Location::Env(name) => std::env::var_os(name)
-                .map(|value| Body::reader(std::io::Cursor::new(value.into_encoded_bytes())))
+                .map(|value| Body::bytes(value.into_encoded_bytes()))
                 .ok_or_else(|| Fault::permanent(anyhow!("the variable is not set"))),
             Location::Http(url) => {
                 let request = self.http.client()?.get(url.clone());
                 Body::download(request, offset, idle).await
             }
             Location::Object(object) => object.open(self, offset, idle).await,
+            Location::Secret(name) => name.read(self).await.map(Body::bytes),
+            Location::UserData => user_data::read(&self.session).await.map(Body::bytes),
         }
     }
 

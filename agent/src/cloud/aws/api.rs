@@ -225,6 +225,24 @@ impl Aws<'_> {
         Err(refusal.fault(cause, passes))
     }
 
+    /// An action of a service that speaks JSON, such as `AmazonSSM.GetParameter`.
+    pub async fn json<T: DeserializeOwned>(
+        self,
+        service: Service,
+        region: Option<&Region>,
+        action: &str,
+        input: &serde_json::Value,
+    ) -> Result<T, Fault> {
+        let mut call = self.call(service, region).await?;
+        call.method = Method::POST;
+        call.headers = vec![
+            ("content-type", "application/x-amz-json-1.1".into()),
+            ("x-amz-target", action.into()),
+        ];
+        call.body = input.to_string().into();
+        Ok(crate::cloud::json(&self.fetch(&call).await?, "the answer")?)
+    }
+
     /// One attempt, for an answer that is small.
     pub async fn fetch(self, call: &Call) -> Result<Vec<u8>, Fault> {
         http::small_body(self.send(call, http::IDLE).await?).await

@@ -1,7 +1,6 @@
 //! The instance metadata service, version 2.
 
 use anyhow::{Result, anyhow};
-use futures_util::FutureExt;
 use reqwest::{Method, StatusCode};
 use url::Url;
 
@@ -14,6 +13,7 @@ use crate::source::retry::Fault;
 const ADDRESS: Address = Address {
     cloud: Cloud::Aws,
     variable: "AWS_EC2_METADATA_SERVICE_ENDPOINT",
+    header: None,
     defaults: &["http://169.254.169.254", "http://[fd00:ec2::254]"],
 };
 const TOKEN_SECONDS: u32 = 21_600;
@@ -60,12 +60,14 @@ impl<'a> Imds<'a> {
 
     pub async fn text(&self, path: &str) -> Result<Option<String>, Fault> {
         let bytes = self.bytes(&format!("meta-data/{path}")).await?;
-        Ok(bytes.as_deref().map(metadata::text))
+        Ok(bytes
+            .as_deref()
+            .map(metadata::text)
+            .filter(|text| !text.is_empty()))
     }
 
-    /// Asks on both address families at once, since an instance may have only one.
     async fn new_token(&self) -> Result<Lease<Token>, Fault> {
-        let ask = async |base: Url| {
+        let ask = |base: Url| async move {
             let url = http::under(&base, "latest/api/token");
             let request = self.session.metadata.request(Method::PUT, url)?;
             let request = request
@@ -75,10 +77,6 @@ impl<'a> Imds<'a> {
             let secret = metadata::text(&secret);
             Ok::<_, Fault>(Lease::lasting(Token { base, secret }, TOKEN_SECONDS))
         };
-        let mut attempts = Vec::new();
-        for base in &self.candidates {
-            attempts.push(ask(base.clone()).boxed());
-        }
-        Ok(futures_util::future::select_ok(attempts).await?.0)
+        metadata::first_answer(Cloud::Aws, self.candidates.clone(), ask).await
     }
 }

@@ -4,12 +4,14 @@ mod api;
 mod credentials;
 mod endpoint;
 mod imds;
+mod instance;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 pub use api::{ApiError, Aws, Call, from_xml};
 pub use endpoint::{Region, Service};
+pub(super) use instance::Ec2Metadata;
 
 use super::expiring::Expiring;
 

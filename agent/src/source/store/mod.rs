@@ -1,8 +1,12 @@
 //! Named objects under one prefix of a bucket, or in a folder.
 
+mod azblob;
 mod folder;
+mod gcs;
 mod object;
+mod rest;
 mod s3;
+mod swift;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -66,7 +70,7 @@ trait Backend: Send + Sync {
         overwrite: Overwrite,
     ) -> Attempt<'a, ()>;
 
-    /// Sends a file of more than one [`PART`], retrying each part by itself.
+    /// Sends a file of more than one [`PART`] without holding all of it, and retries.
     fn put_large<'a>(
         &'a self,
         via: &'a Sources,

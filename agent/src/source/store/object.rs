@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Backend, s3};
+use super::{Backend, azblob, gcs, s3, swift};
 use crate::config::values::{expect, made_of, quoted};
 use crate::source::retry::Fault;
 use crate::source::{Body, Sources};
@@ -14,20 +14,28 @@ use crate::source::{Body, Sources};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Scheme {
     S3,
+    Gcs,
+    AzureBlob,
+    Swift,
 }
 
 impl Scheme {
-    const ALL: [Self; 1] = [Self::S3];
+    const ALL: [Self; 4] = [Self::S3, Self::Gcs, Self::AzureBlob, Self::Swift];
 
     fn name(self) -> &'static str {
         match self {
             Self::S3 => "s3",
+            Self::Gcs => "gs",
+            Self::AzureBlob => "azblob",
+            Self::Swift => "swift",
         }
     }
 
     fn options(self) -> &'static [&'static str] {
         match self {
             Self::S3 => &["region", "endpoint", "sse", "kmsKeyId"],
+            Self::AzureBlob => &["account", "endpoint"],
+            Self::Gcs | Self::Swift => &[],
         }
     }
 }
@@ -87,6 +95,9 @@ impl Object {
     pub(super) fn backend(&self) -> Result<Box<dyn Backend>> {
         Ok(match self.scheme {
             Scheme::S3 => Box::new(s3::Bucket::new(self)?),
+            Scheme::Gcs => Box::new(gcs::Bucket(self.bucket.clone())),
+            Scheme::AzureBlob => Box::new(azblob::Container::new(self)?),
+            Scheme::Swift => Box::new(swift::Container(self.bucket.clone())),
         })
     }
 

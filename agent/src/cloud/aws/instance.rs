@@ -1,0 +1,91 @@
+//! The facts of an EC2 instance.
+
+use anyhow::{Context, Result};
+
+use super::imds::Imds;
+use crate::cloud::instance::{addresses, node_name};
+use crate::cloud::metadata::required;
+use crate::cloud::{Attempt, Cloud, Dmi, Instance, Provider, Session};
+
+pub struct Ec2Metadata;
+
+fn service(session: &Session) -> Result<Imds<'_>> {
+    Imds::new(session)?.context("AWS_EC2_METADATA_DISABLED is set")
+}
+
+impl Provider for Ec2Metadata {
+    fn is_named_by(&self, dmi: &Dmi) -> bool {
+        // Instances on Xen say so only in the version of their BIOS.
+        dmi.vendor == "Amazon EC2" || dmi.bios_version.ends_with(".amazon")
+    }
+
+    fn instance<'a>(&self, session: &'a Session) -> Attempt<'a, Instance> {
+        Box::pin(async move {
+            let imds = service(session)?;
+            // `local-ipv4` and `ipv6` are those of device 0, however many interfaces there are.
+            let (id, zone, region, instance_type, life_cycle, ipv4, ipv6) = tokio::try_join!(
+                imds.text("instance-id"),
+                imds.text("placement/availability-zone"),
+                imds.text("placement/region"),
+                imds.text("instance-type"),
+                imds.text("instance-life-cycle"),
+                imds.text("local-ipv4"),
+                imds.text("ipv6"),
+            )?;
+            let (id, zone) = (required(id, "instance ID")?, required(zone, "zone")?);
+            Ok(Instance {
+                provider: Cloud::Aws,
+                // Host names follow the VPC's DHCP options and are used again by later instances.
+                // The ID is neither, and is what the instance's credentials prove.
+                name: node_name(&id)?,
+                provider_id: format!("aws:///{zone}/{id}"),
+                id,
+                addresses: addresses([ipv4, ipv6]),
+                region,
+                zone: Some(zone),
+                instance_type,
+                spot: life_cycle.as_deref() == Some("spot"),
+            })
+        })
+    }
+
+    fn user_data<'a>(&self, session: &'a Session) -> Attempt<'a, Option<Vec<u8>>> {
+        Box::pin(async move { service(session)?.bytes("user-data").await })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::mock::{Mock, Reply};
+
+    #[tokio::test]
+    async fn an_instance_with_only_ipv6_is_described_with_one_token_and_no_retry() {
+        let mock = Mock::start(|request| {
+            if request.line() == "PUT /latest/api/token" {
+                let lasts = request.header("x-aws-ec2-metadata-token-ttl-seconds");
+                return Reply::status(if lasts.is_empty() { 400 } else { 200 }, "token");
+            }
+            match request.line().trim_start_matches("GET /latest/meta-data/") {
+                _ if request.header("x-aws-ec2-metadata-token") != "token" => {
+                    Reply::status(401, "")
+                }
+                "instance-id" => Reply::ok("i-0abc"),
+                "placement/availability-zone" => Reply::ok("us-west-2-lax-1a"),
+                "placement/region" => Reply::ok("us-west-2"),
+                "instance-life-cycle" => Reply::ok("spot"),
+                "ipv6" => Reply::ok("2001:db8::1"),
+                _ => Reply::status(404, "<h1>Not Found</h1>"),
+            }
+        })
+        .await;
+        let expected = serde_json::json!({
+            "provider": "aws", "id": "i-0abc", "name": "i-0abc",
+            "providerId": "aws:///us-west-2-lax-1a/i-0abc", "addresses": ["2001:db8::1"],
+            "region": "us-west-2", "zone": "us-west-2-lax-1a", "instanceType": null, "spot": true,
+        });
+        let found = mock.describes(Cloud::Aws, "AWS_EC2_METADATA_SERVICE_ENDPOINT");
+        assert_eq!(found.await, (expected, None));
+        assert_eq!(mock.lines().len(), 9);
+    }
+}

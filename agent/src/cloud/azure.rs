@@ -1,0 +1,168 @@
+//! Microsoft Azure.
+
+use serde::Deserialize;
+
+use super::expiring::Lease;
+use super::instance::{addresses, node_name};
+use super::metadata::{Address, from_base64};
+use super::{Attempt, Cloud, Dmi, Instance, Provider, Session};
+use crate::source::retry::Fault;
+
+const METADATA: Address = Address {
+    cloud: Cloud::Azure,
+    variable: "AZURE_POD_IDENTITY_AUTHORITY_HOST",
+    header: Some(("metadata", "true")),
+    defaults: &["http://169.254.169.254"],
+};
+const VERSION: (&str, &str) = ("api-version", "2021-02-01");
+
+pub(super) struct Azure;
+
+#[derive(Deserialize)]
+struct Document {
+    compute: Compute,
+    #[serde(default)]
+    network: serde_json::Value,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Compute {
+    vm_id: String,
+    resource_id: String,
+    location: String,
+    vm_size: Option<String>,
+    #[serde(default)]
+    zone: String,
+    #[serde(default)]
+    priority: String,
+    os_profile: OsProfile,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct OsProfile {
+    computer_name: String,
+}
+
+/// Azure's controller manager writes the resource group, and only that, in lower case.
+fn provider_id(resource: &str) -> String {
+    let mut parts: Vec<_> = resource.split('/').map(String::from).collect();
+    if let Some(group) = parts.get_mut(4) {
+        group.make_ascii_lowercase();
+    }
+    format!("azure://{}", parts.join("/"))
+}
+
+impl Provider for Azure {
+    fn is_named_by(&self, dmi: &Dmi) -> bool {
+        // The vendor and product are those of any Hyper-V guest.
+        dmi.asset_tag == "7783-7084-3265-9085-8269-3286-77"
+    }
+
+    fn instance<'a>(&self, session: &'a Session) -> Attempt<'a, Instance> {
+        Box::pin(async move {
+            let Document { compute, network } = METADATA
+                .json(session, "metadata/instance", &[VERSION])
+                .await?;
+            // Several interfaces come in no fixed order, so then the machine's own routes decide.
+            let only = network["interface"].as_array().filter(|all| all.len() == 1);
+            let address = |family: &str| {
+                let address = &only?[0][family]["ipAddress"][0]["privateIpAddress"];
+                address.as_str().map(String::from)
+            };
+            let (region, zone) = (compute.location.to_lowercase(), compute.zone);
+            Ok(Instance {
+                provider: Cloud::Azure,
+                id: compute.vm_id,
+                name: node_name(&compute.os_profile.computer_name)?,
+                provider_id: provider_id(&compute.resource_id),
+                addresses: addresses(["ipv4", "ipv6"].map(address)),
+                zone: (!zone.is_empty()).then(|| format!("{region}-{zone}")),
+                region: Some(region),
+                instance_type: compute.vm_size,
+                spot: matches!(&*compute.priority, "Spot" | "Low"),
+            })
+        })
+    }
+
+    fn user_data<'a>(&self, session: &'a Session) -> Attempt<'a, Option<Vec<u8>>> {
+        Box::pin(async move {
+            let (path, query) = (
+                "metadata/instance/compute/userData",
+                [VERSION, ("format", "text")],
+            );
+            let data = METADATA.bytes(session, path, &query).await?;
+            Ok(data
+                .map(|data| from_base64(&data, "the user data"))
+                .transpose()?)
+        })
+    }
+}
+
+/// The managed identity's token for storage, or `None` off Azure.
+pub(crate) async fn storage_token(session: &Session) -> Result<Option<String>, Fault> {
+    #[derive(Deserialize)]
+    struct Issued {
+        access_token: String,
+        expires_in: String,
+    }
+    if !METADATA.may_be_asked(session)? {
+        return Ok(None);
+    }
+    let fetch = async {
+        let mut query = vec![
+            ("api-version", "2018-02-01"),
+            ("resource", "https://storage.azure.com/"),
+        ];
+        query.extend(
+            session
+                .variable("AZURE_CLIENT_ID")
+                .map(|id| ("client_id", id)),
+        );
+        let issued: Issued = METADATA
+            .json(session, "metadata/identity/oauth2/token", &query)
+            .await?;
+        Ok(Lease::lasting(
+            issued.access_token,
+            issued.expires_in.parse().unwrap_or(0),
+        ))
+    };
+    session.azure_token.get(fetch).await.map(Some)
+}
+
+/// For a token that storage refused. Says whether there was one.
+pub(crate) async fn forget_storage_token(session: &Session) -> bool {
+    session.azure_token.forget().await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::mock::Mock;
+
+    #[tokio::test]
+    async fn a_scale_set_instance_is_named_after_its_computer() {
+        let document = r#"{"compute": {"vmId": "02aa", "name": "pool_3", "location": "WestUS2",
+            "zone": "2", "vmSize": "Standard_A3", "priority": "Spot",
+            "osProfile": {"computerName": "Pool00000A"},
+            "resourceId": "/subscriptions/s/resourceGroups/MyGroup/providers/Microsoft.Compute/virtualMachineScaleSets/Pool/virtualMachines/3"},
+          "network": {"interface": [{"ipv4": {"ipAddress": [{"privateIpAddress": "10.1.0.4"}]},
+            "ipv6": {"ipAddress": []}}]}}"#;
+        let routes = [
+            ("GET /metadata/instance", document),
+            ("GET /metadata/instance/compute/userData", ""),
+        ];
+        let mock = Mock::fixed(("metadata", "true"), &routes).await;
+        let expected = serde_json::json!({
+            "provider": "azure", "id": "02aa", "name": "pool00000a",
+            "providerId": "azure:///subscriptions/s/resourceGroups/mygroup/providers/Microsoft.Compute/virtualMachineScaleSets/Pool/virtualMachines/3",
+            "addresses": ["10.1.0.4"], "region": "westus2", "zone": "westus2-2",
+            "instanceType": "Standard_A3", "spot": true,
+        });
+        assert_eq!(
+            mock.describes(Cloud::Azure, METADATA.variable).await,
+            (expected, None)
+        );
+    }
+}

@@ -1,0 +1,54 @@
+//! What the firmware says of the machine.
+
+#[derive(Clone, Debug, Default)]
+pub struct Dmi {
+    pub vendor: String,
+    pub product: String,
+    pub bios_version: String,
+    pub asset_tag: String,
+    /// Differs between any two instances. Only root can read it.
+    pub uuid: String,
+}
+
+impl Dmi {
+    /// `field` reads one of the kernel's files in /sys/class/dmi/id.
+    pub fn from_fields(field: impl Fn(&str) -> Option<String>) -> Self {
+        let field = |name| field(name).unwrap_or_default().trim().to_owned();
+        Self {
+            vendor: field("sys_vendor"),
+            product: field("product_name"),
+            bios_version: field("bios_version"),
+            asset_tag: field("chassis_asset_tag"),
+            uuid: field("product_uuid"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::Cloud;
+
+    #[test]
+    fn a_cloud_is_known_by_its_firmware_and_a_plain_hypervisor_is_none() {
+        for (file, text, expected) in [
+            ("sys_vendor", "Amazon EC2\n", Some(Cloud::Aws)),
+            ("bios_version", "4.11.amazon\n", Some(Cloud::Aws)),
+            ("product_name", "Google Compute Engine\n", Some(Cloud::Gce)),
+            (
+                "chassis_asset_tag",
+                "7783-7084-3265-9085-8269-3286-77\n",
+                Some(Cloud::Azure),
+            ),
+            ("product_name", "OpenStack Nova\n", Some(Cloud::OpenStack)),
+            ("sys_vendor", "DigitalOcean\n", Some(Cloud::DigitalOcean)),
+            ("sys_vendor", "Hetzner\n", Some(Cloud::Hetzner)),
+            ("sys_vendor", "Microsoft Corporation\n", None),
+            ("sys_vendor", "Google\n", None),
+            ("sys_vendor", "QEMU\n", None),
+        ] {
+            let dmi = Dmi::from_fields(|name| (name == file).then(|| text.into()));
+            assert_eq!(Cloud::named_by(&dmi), expected, "{text}");
+        }
+    }
+}

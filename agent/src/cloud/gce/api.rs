@@ -1,0 +1,63 @@
+//! Calls to Google's APIs as the instance's service account.
+
+use anyhow::anyhow;
+use reqwest::{Method, RequestBuilder, StatusCode};
+use serde::Deserialize;
+use url::Url;
+
+use super::METADATA;
+use crate::cloud::expiring::Lease;
+use crate::source::Sources;
+use crate::source::http::Refusal;
+use crate::source::retry::Fault;
+
+#[derive(Clone, Copy)]
+pub struct Google<'a>(pub &'a Sources);
+
+impl Google<'_> {
+    /// Anonymous if this machine has no source of credentials.
+    pub async fn request(self, method: Method, url: Url) -> Result<RequestBuilder, Fault> {
+        let request = self.0.http.client()?.request(method, url);
+        Ok(match self.token().await? {
+            Some(token) => request.bearer_auth(token),
+            None => request,
+        })
+    }
+
+    async fn token(self) -> Result<Option<String>, Fault> {
+        #[derive(Deserialize)]
+        struct Issued {
+            access_token: String,
+            expires_in: u32,
+        }
+        let session = &self.0.session;
+        if let Some(token) = session.variable("GOOGLE_OAUTH_ACCESS_TOKEN") {
+            return Ok(Some(token.into()));
+        }
+        if !METADATA.may_be_asked(session)? {
+            return Ok(None);
+        }
+        let fetch = async {
+            let path = "computeMetadata/v1/instance/service-accounts/default/token";
+            let issued: Issued = METADATA.json(session, path, &[]).await?;
+            Ok(Lease::lasting(issued.access_token, issued.expires_in))
+        };
+        session.gce_token.get(fetch).await.map(Some)
+    }
+}
+
+/// A refusal in Google's words. A token that it refuses is fetched anew for the next attempt.
+pub async fn refused(via: &Sources, refusal: &Refusal) -> Fault {
+    let said: serde_json::Value = serde_json::from_slice(&refusal.body).unwrap_or_default();
+    let message = said["error"]["message"].as_str().unwrap_or_default();
+    let reason = said["error"]["errors"][0]["reason"].as_str();
+    // Some of Google's APIs throttle with a 403.
+    let throttled = matches!(reason, Some("rateLimitExceeded" | "userRateLimitExceeded"));
+    let stale = refusal.status == StatusCode::UNAUTHORIZED && via.session.gce_token.forget().await;
+    let cause = anyhow!(
+        "the server answered {}: {}",
+        refusal.status,
+        message.escape_debug()
+    );
+    refusal.fault(cause, throttled || stale)
+}

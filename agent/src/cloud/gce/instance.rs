@@ -1,0 +1,122 @@
+//! The facts of a Compute Engine instance.
+
+use super::METADATA;
+use crate::cloud::instance::{addresses, node_name};
+use crate::cloud::metadata::{from_base64, required};
+use crate::cloud::{Attempt, Cloud, Dmi, Instance, Provider, Session};
+use crate::source::retry::Fault;
+
+pub struct GceMetadata;
+
+pub(super) async fn text(session: &Session, path: &str) -> Result<Option<String>, Fault> {
+    METADATA
+        .text(session, &format!("computeMetadata/v1/{path}"))
+        .await
+}
+
+/// Zones and machine types come as paths, such as `projects/1/zones/europe-west1-b`.
+pub(super) fn last_part(path: &str) -> String {
+    path.rsplit('/').next().unwrap_or_default().to_owned()
+}
+
+impl Provider for GceMetadata {
+    fn is_named_by(&self, dmi: &Dmi) -> bool {
+        dmi.product == "Google Compute Engine"
+    }
+
+    fn instance<'a>(&self, session: &'a Session) -> Attempt<'a, Instance> {
+        Box::pin(async move {
+            let (id, name, zone, project, machine, preemptible, ipv4, ipv6) = tokio::try_join!(
+                text(session, "instance/id"),
+                text(session, "instance/name"),
+                text(session, "instance/zone"),
+                text(session, "project/project-id"),
+                text(session, "instance/machine-type"),
+                text(session, "instance/scheduling/preemptible"),
+                text(session, "instance/network-interfaces/0/ip"),
+                text(session, "instance/network-interfaces/0/ipv6s"),
+            )?;
+            let (name, project) = (required(name, "name")?, required(project, "project")?);
+            let zone = last_part(&required(zone, "zone")?);
+            Ok(Instance {
+                provider: Cloud::Gce,
+                id: required(id, "instance ID")?,
+                name: node_name(&name)?,
+                provider_id: format!("gce://{project}/{zone}/{name}"),
+                addresses: addresses([ipv4, ipv6]),
+                region: zone.rsplit_once('-').map(|(region, _)| region.into()),
+                zone: Some(zone),
+                instance_type: machine.as_deref().map(last_part),
+                spot: preemptible.as_deref() == Some("TRUE"),
+            })
+        })
+    }
+
+    fn user_data<'a>(&self, session: &'a Session) -> Attempt<'a, Option<Vec<u8>>> {
+        Box::pin(async move {
+            let (data, encoding) = tokio::try_join!(
+                METADATA.bytes(
+                    session,
+                    "computeMetadata/v1/instance/attributes/user-data",
+                    &[]
+                ),
+                text(session, "instance/attributes/user-data-encoding"),
+            )?;
+            match (data, encoding.as_deref()) {
+                (Some(data), Some("base64")) => Ok(Some(from_base64(&data, "the user data")?)),
+                (data, _) => Ok(data),
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::mock::Mock;
+
+    #[tokio::test]
+    async fn an_instance_is_described_by_its_first_interface() {
+        let routes = [
+            ("GET /computeMetadata/v1/instance/id", "42"),
+            ("GET /computeMetadata/v1/instance/name", "w1"),
+            (
+                "GET /computeMetadata/v1/instance/zone",
+                "projects/7/zones/europe-west1-b",
+            ),
+            ("GET /computeMetadata/v1/project/project-id", "demo"),
+            (
+                "GET /computeMetadata/v1/instance/machine-type",
+                "projects/7/machineTypes/e2-small",
+            ),
+            (
+                "GET /computeMetadata/v1/instance/scheduling/preemptible",
+                "FALSE",
+            ),
+            (
+                "GET /computeMetadata/v1/instance/network-interfaces/0/ip",
+                "10.0.0.2",
+            ),
+            (
+                "GET /computeMetadata/v1/instance/network-interfaces/1/ip",
+                "10.1.0.2",
+            ),
+            (
+                "GET /computeMetadata/v1/instance/attributes/user-data",
+                "ZGF0\nYQ==",
+            ),
+            (
+                "GET /computeMetadata/v1/instance/attributes/user-data-encoding",
+                "base64",
+            ),
+        ];
+        let mock = Mock::fixed(("metadata-flavor", "Google"), &routes).await;
+        let expected = serde_json::json!({
+            "provider": "gce", "id": "42", "name": "w1", "providerId": "gce://demo/europe-west1-b/w1",
+            "addresses": ["10.0.0.2"], "region": "europe-west1", "zone": "europe-west1-b",
+            "instanceType": "e2-small", "spot": false,
+        });
+        let found = mock.describes(Cloud::Gce, "GCE_METADATA_HOST").await;
+        assert_eq!(found, (expected, Some("data".into())));
+    }
+}

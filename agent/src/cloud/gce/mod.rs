@@ -1,0 +1,18 @@
+//! Google Cloud.
+
+mod api;
+mod instance;
+
+pub use api::{Google, refused};
+pub(super) use instance::GceMetadata;
+
+use super::Cloud;
+use super::metadata::Address;
+
+const METADATA: Address = Address {
+    cloud: Cloud::Gce,
+    variable: "GCE_METADATA_HOST",
+    header: Some(("metadata-flavor", "Google")),
+    // Addresses, because early in a boot there may be no name server yet.
+    defaults: &["http://169.254.169.254", "http://[fd20:ce::254]"],
+};

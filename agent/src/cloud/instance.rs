@@ -1,0 +1,58 @@
+//! What a cloud says of this machine, in the same terms for every cloud.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Cloud;
+use crate::config::values::{DnsName, quoted};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Instance {
+    pub provider: Cloud,
+    pub id: String,
+    /// The node's name, unless the config gives one.
+    pub name: DnsName,
+    /// What the cloud's controller manager knows the machine by.
+    pub provider_id: String,
+    /// The primary interface's, at most one per family. Empty where the cloud does not say.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+    pub region: Option<String>,
+    pub zone: Option<String>,
+    pub instance_type: Option<String>,
+    /// The cloud may take the machine back at any time.
+    #[serde(default)]
+    pub spot: bool,
+}
+
+/// One valid name of what may be several, with capitals or a trailing dot.
+pub(super) fn node_name(given: &str) -> Result<DnsName> {
+    let first = given.split_whitespace().next().unwrap_or_default();
+    let name = first.trim_end_matches('.').to_lowercase().parse().ok();
+    name.with_context(|| format!("the cloud's name {} cannot name a node", quoted(given)))
+}
+
+/// The first address of each list. Services answer with empty text for what an instance lacks.
+pub(super) fn addresses(lists: impl IntoIterator<Item = Option<String>>) -> Vec<IpAddr> {
+    let first = |list: String| list.split_whitespace().next()?.parse().ok();
+    lists.into_iter().flatten().filter_map(first).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn several_names_capitals_and_a_trailing_dot_give_one_name() {
+        assert_eq!(
+            &*node_name("Web-1.Corp. web-1.other\n").unwrap(),
+            "web-1.corp"
+        );
+        for bad in ["", "a_b", "<html>"] {
+            assert!(node_name(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Azure Blob Storage, with a managed identity or a shared access signature.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::{RequestBuilder, StatusCode};
+use serde::Deserialize;
+use url::Url;
+
+use super::rest::{Dialect, Operation};
+use super::{Entry, Object, Page};
+use crate::cloud::aws::from_xml;
+use crate::cloud::{Session, azure};
+use crate::config::values::{HttpUrl, made_of};
+use crate::source::Sources;
+use crate::source::http::{self, Refusal};
+use crate::source::retry::Fault;
+
+pub struct Container {
+    name: String,
+    endpoint: Option<Url>,
+}
+
+fn endpoint_of(account: &str) -> Result<Url> {
+    ensure!(
+        made_of(account, "", 24),
+        "a storage account's name is up to 24 letters and digits"
+    );
+    Ok(format!("https://{account}.blob.core.windows.net").parse()?)
+}
+
+impl Container {
+    pub fn new(object: &Object) -> Result<Self> {
+        let endpoint = match object.option("endpoint") {
+            Some(url) => Some(url.parse::<HttpUrl>().map_err(anyhow::Error::msg)?.0),
+            None => object.option("account").map(endpoint_of).transpose()?,
+        };
+        Ok(Self {
+            name: object.bucket.clone(),
+            endpoint,
+        })
+    }
+
+    fn url(&self, session: &Session) -> Result<Url> {
+        let overridden = session.endpoint("AZURE_STORAGE_SERVICE_ENDPOINT")?;
+        let endpoint = match overridden.or(self.endpoint.clone()) {
+            Some(url) => url,
+            None => endpoint_of(
+                (session.variable("AZURE_STORAGE_ACCOUNT"))
+                    .context("add `?account=NAME`, or set AZURE_STORAGE_ACCOUNT")?,
+            )?,
+        };
+        Ok(http::under(&endpoint, &self.name))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listing {
+    blobs: Blobs,
+    next_marker: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Blobs {
+    #[serde(default, rename = "Blob")]
+    all: Vec<Blob>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Blob {
+    name: String,
+    properties: Properties,
+}
+
+#[derive(Deserialize)]
+struct Properties {
+    #[serde(rename = "Content-Length")]
+    size: u64,
+    #[serde(rename = "Last-Modified")]
+    modified: String,
+}
+
+impl Dialect for Container {
+    const NO_BUCKET: Option<&str> = Some("ContainerNotFound");
+    const EXISTS: Option<&str> = Some("BlobAlreadyExists");
+
+    async fn request(
+        &self,
+        via: &Sources,
+        operation: Operation<'_>,
+    ) -> Result<RequestBuilder, Fault> {
+        let mut url = self.url(&via.session)?;
+        let signature = via.session.variable("AZURE_STORAGE_SAS_TOKEN");
+        url.set_query(signature.map(|query| query.trim_start_matches('?')));
+        let url = match operation {
+            Operation::Read(key) | Operation::Write(key, _) | Operation::Delete(key) => {
+                http::under(&url, key)
+            }
+            Operation::List { prefix, from } => {
+                let mut query = vec![
+                    ("restype", "container"),
+                    ("comp", "list"),
+                    ("prefix", prefix),
+                ];
+                query.extend(from.map(|marker| ("marker", marker)));
+                http::with_query(url, &query)
+            }
+        };
+        let mut request = (via.http.client()?.request(operation.method(), url))
+            .header("x-ms-version", "2021-08-06")
+            .header("x-ms-date", httpdate::fmt_http_date(SystemTime::now()));
+        if let Operation::Write(..) = operation {
+            request = request.header("x-ms-blob-type", "BlockBlob");
+        }
+        if signature.is_none()
+            && let Some(token) = azure::storage_token(&via.session).await?
+        {
+            request = request.bearer_auth(token);
+        }
+        Ok(operation.guard(request))
+    }
+
+    async fn refused(via: &Sources, refusal: &Refusal) -> Fault {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Error {
+            code: String,
+        }
+        // The message may repeat the signature.
+        let code = from_xml(&refusal.body).map_or(String::new(), |error: Error| error.code);
+        let stale = refusal.status == StatusCode::UNAUTHORIZED
+            && azure::forget_storage_token(&via.session).await;
+        refusal.fault(
+            anyhow!(
+                "the server answered {}: {}",
+                refusal.status,
+                code.escape_debug()
+            ),
+            stale,
+        )
+    }
+
+    fn page(body: &[u8]) -> Result<Page> {
+        let listing: Listing = from_xml(body)?;
+        let entry = |Blob { name, properties }| {
+            let modified = httpdate::parse_http_date(&properties.modified)?;
+            Ok(Entry {
+                name,
+                size: properties.size,
+                modified,
+            })
+        };
+        Ok(Page {
+            entries: listing
+                .blobs
+                .all
+                .into_iter()
+                .map(entry)
+                .collect::<Result<_>>()?,
+            next: listing.next_marker,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::cloud::mock::{Mock, Reply, sources};
+    use crate::source::store::Store;
+
+    #[tokio::test]
+    async fn a_managed_identity_lists_every_page() {
+        let mock = Mock::start(|request| {
+            if request.line() == "GET /metadata/identity/oauth2/token" {
+                return Reply::ok(r#"{"access_token": "t", "expires_in": "3599"}"#);
+            }
+            let (name, next) = match request.query("marker") {
+                _ if request.header("authorization") != "Bearer t" => return Reply::status(403, ""),
+                None => ("a", "<NextMarker>2!</NextMarker>"),
+                Some(_) => ("b", "<NextMarker />"),
+            };
+            Reply::ok(format!(
+                "\u{feff}<?xml version=\"1.0\"?><EnumerationResults><Blobs><Blob><Name>{name}</Name>\
+                 <Properties><Last-Modified>Wed, 09 Sep 2009 09:20:02 GMT</Last-Modified>\
+                 <Content-Length>3</Content-Length></Properties></Blob></Blobs>{next}</EnumerationResults>"
+            ))
+        })
+        .await;
+        let via = sources(&[
+            ("AZURE_STORAGE_SERVICE_ENDPOINT", &mock.url),
+            ("AZURE_POD_IDENTITY_AUTHORITY_HOST", &mock.url),
+        ]);
+        let store = Store::new(&via, &"azblob://c".parse().unwrap()).unwrap();
+        let listed = store.list("").await.unwrap();
+        assert_eq!(Vec::from_iter(listed.iter().map(|e| &e.name)), ["a", "b"]);
+        assert_eq!(
+            mock.requests()[0].query("resource").unwrap(),
+            "https://storage.azure.com/"
+        );
+    }
+}

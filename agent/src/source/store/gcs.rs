@@ -1,0 +1,131 @@
+//! Google Cloud Storage, through its JSON API.
+
+use anyhow::{Context, Result};
+use reqwest::{Method, RequestBuilder};
+use serde::Deserialize;
+
+use super::rest::{Dialect, Operation};
+use super::{Entry, Overwrite, Page};
+use crate::cloud::gce::{self, Google};
+use crate::source::http::{self, Refusal};
+use crate::source::retry::Fault;
+use crate::source::{Sources, timestamp};
+
+pub struct Bucket(pub String);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Listing {
+    #[serde(default)]
+    items: Vec<Listed>,
+    next_page_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    name: String,
+    size: String,
+    updated: String,
+}
+
+impl Dialect for Bucket {
+    const NO_BUCKET: Option<&str> = Some("bucket does not exist");
+
+    async fn request(
+        &self,
+        via: &Sources,
+        operation: Operation<'_>,
+    ) -> Result<RequestBuilder, Fault> {
+        let base = via
+            .session
+            .endpoint_or("STORAGE_EMULATOR_HOST", "https://storage.googleapis.com")?;
+        let objects = |way: &str| http::under(&base, &format!("{way}storage/v1/b/{}/o", self.0));
+        let object = |way, key| {
+            // Here a name is one part of the path, slashes and all.
+            let mut url = objects(way);
+            url.set_path(&format!("{}/{}", url.path(), http::escaped(key)));
+            url
+        };
+        let (method, url, query) = match operation {
+            Operation::Read(key) => (
+                Method::GET,
+                object("download/", key),
+                vec![("alt", "media")],
+            ),
+            Operation::Delete(key) => (Method::DELETE, object("", key), vec![]),
+            Operation::Write(key, overwrite) => {
+                let mut query = vec![("uploadType", "media"), ("name", key)];
+                query.extend((overwrite == Overwrite::Never).then_some(("ifGenerationMatch", "0")));
+                (Method::POST, objects("upload/"), query)
+            }
+            Operation::List { prefix, from } => {
+                let mut query = vec![("prefix", prefix)];
+                query.extend(from.map(|token| ("pageToken", token)));
+                (Method::GET, objects(""), query)
+            }
+        };
+        Google(via)
+            .request(method, http::with_query(url, &query))
+            .await
+    }
+
+    async fn refused(via: &Sources, refusal: &Refusal) -> Fault {
+        gce::refused(via, refusal).await
+    }
+
+    fn page(body: &[u8]) -> Result<Page> {
+        let listing: Listing = crate::cloud::json(body, "the list")?;
+        let entry = |listed: Listed| {
+            let size = listed
+                .size
+                .parse()
+                .context("the list has an invalid size")?;
+            Ok(Entry {
+                name: listed.name,
+                size,
+                modified: timestamp(&listed.updated)?,
+            })
+        };
+        Ok(Page {
+            entries: listing
+                .items
+                .into_iter()
+                .map(entry)
+                .collect::<Result<_>>()?,
+            next: listing.next_page_token,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::cloud::mock::{Mock, Reply, sources};
+    use crate::source::store::Store;
+
+    #[tokio::test]
+    async fn a_refused_token_is_renewed_and_a_lost_claim_gives_the_winner() {
+        let (mut tokens, mut written) = (0, false);
+        let mock = Mock::start(move |request| match request.line().as_str() {
+            "GET /computeMetadata/v1/instance/service-accounts/default/token" => {
+                tokens += 1;
+                Reply::ok(format!(
+                    r#"{{"access_token": "t{tokens}", "expires_in": 3599}}"#
+                ))
+            }
+            _ if request.header("authorization") != "Bearer t2" => Reply::status(401, ""),
+            "GET /download/storage/v1/b/b/o/p%2Fclaim" if written => Reply::ok("other"),
+            "POST /upload/storage/v1/b/b/o" if request.query("ifGenerationMatch").is_some() => {
+                written = true;
+                Reply::status(412, "")
+            }
+            _ => Reply::status(404, "No such object: b/p/claim"),
+        })
+        .await;
+        let via = sources(&[
+            ("STORAGE_EMULATOR_HOST", &mock.url),
+            ("GCE_METADATA_HOST", &mock.url),
+        ]);
+        let store = Store::new(&via, &"gs://b/p".parse().unwrap()).unwrap();
+        assert_eq!(store.put_if_absent("claim", "me").await.unwrap(), b"other");
+    }
+}

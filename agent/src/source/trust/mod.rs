@@ -1,0 +1,179 @@
+//! What a config must prove before it is believed: its digest, or a signature.
+
+pub mod signature;
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Result, bail, ensure};
+use url::{Host, Url};
+
+use super::Location;
+use crate::config::values::{Sha256, quoted};
+use signature::PublicKey;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pin {
+    Digest(Sha256),
+    /// `oldest` protects a new node, which has seen no serial yet.
+    Signer {
+        key: PublicKey,
+        oldest: u64,
+    },
+}
+
+/// A location with an optional `#sha256=HEX` or `#ed25519=KEY[&serial=N]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pinned {
+    pub location: Location,
+    pub pin: Option<Pin>,
+}
+
+impl Pinned {
+    /// The full text, credentials included, which parses back to this.
+    pub fn expose(&self) -> String {
+        let location = self.location.expose();
+        match self.pin {
+            None => location,
+            Some(Pin::Digest(digest)) => format!("{location}#sha256={digest}"),
+            Some(Pin::Signer { key, oldest: 0 }) => format!("{location}#ed25519={key}"),
+            Some(Pin::Signer { key, oldest }) => {
+                format!("{location}#ed25519={key}&serial={oldest}")
+            }
+        }
+    }
+
+    /// Checks what was read from the location. `seen` is the highest serial that this node has
+    /// accepted from it. Gives the serial of a signed config.
+    pub fn verify(&self, bytes: &[u8], seen: u64) -> Result<Option<u64>> {
+        match self.pin {
+            None => Ok(None),
+            Some(Pin::Digest(pinned)) => {
+                let found = Sha256::of(bytes);
+                if found != pinned {
+                    bail!(
+                        "its sha256 is {found}, but it is pinned to {pinned}; restore it or update the pin"
+                    );
+                }
+                Ok(None)
+            }
+            Some(Pin::Signer { key, oldest }) => {
+                let serial = key.verify(&super::user_data::inflate(bytes.to_vec())?)?;
+                let oldest = oldest.max(seen);
+                ensure!(
+                    serial >= oldest,
+                    "it is an older config, with serial {serial} where {oldest} is the least \
+                     allowed; to go back to it, sign it again"
+                );
+                Ok(Some(serial))
+            }
+        }
+    }
+}
+
+/// Whether anyone on the network could change what `url` answers.
+pub fn is_exposed(url: &Url) -> bool {
+    url.scheme() == "http"
+        && match url.host() {
+            Some(Host::Ipv4(ip)) => !ip.is_loopback(),
+            Some(Host::Ipv6(ip)) => !ip.is_loopback(),
+            host => host != Some(Host::Domain("localhost")),
+        }
+}
+
+impl FromStr for Pin {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once('=') {
+            Some(("sha256", digest)) => digest.parse().map(Self::Digest),
+            Some(("ed25519", rest)) => {
+                let (key, oldest) = rest.split_once("&serial=").unwrap_or((rest, "0"));
+                let oldest = oldest
+                    .parse()
+                    .map_err(|_| "expected a number after `serial=`")?;
+                Ok(Self::Signer {
+                    key: key.parse()?,
+                    oldest,
+                })
+            }
+            _ => Err(format!(
+                "{} is no pin; expected #sha256=HEX or #ed25519=KEY",
+                quoted(text)
+            )),
+        }
+    }
+}
+
+impl FromStr for Pinned {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // A mistyped pin must not pass for a URL's fragment, but a file's name may hold a `#`.
+        let (location, pin) = match text.rsplit_once('#') {
+            Some((location, pin)) if pin.contains('=') || location.contains("://") => {
+                (location, Some(pin.parse()?))
+            }
+            _ => (text, None),
+        };
+        let location = location.parse()?;
+        if matches!(&location, Location::Http(url) if is_exposed(url) && pin.is_none()) {
+            return Err(
+                "a config over plain HTTP from another host could be forged; use https, \
+                        or add #sha256=HEX or #ed25519=KEY"
+                    .into(),
+            );
+        }
+        Ok(Self { location, pin })
+    }
+}
+
+impl fmt::Display for Pinned {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.location.fmt(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::signature::SigningKey;
+    use super::*;
+
+    #[test]
+    fn plain_http_from_another_host_needs_a_pin() {
+        let pinned = format!("http://a.test/c#sha256={}", Sha256::of(b""));
+        for good in [
+            "https://a.test/c",
+            "http://127.0.0.1/c",
+            "http://[::1]/c",
+            "./a#b",
+            &pinned,
+        ] {
+            assert_eq!(good.parse::<Pinned>().unwrap().expose(), good);
+        }
+        for bad in [
+            "http://a.test/c",
+            "http://localhost.a.test/",
+            "https://a.test/c#sha265=0",
+            "https://a.test/c#0",
+        ] {
+            assert!(bad.parse::<Pinned>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_serial_below_the_pins_or_the_last_seen_is_refused() {
+        let key = SigningKey::from_pem(&SigningKey::generate().unwrap()).unwrap();
+        let pinned: Pinned = format!("c#ed25519={}&serial=5", key.public())
+            .parse()
+            .unwrap();
+        let verify = |serial, seen| {
+            pinned
+                .verify(key.sign("a: 1\n", serial).as_bytes(), seen)
+                .ok()
+        };
+        assert_eq!(verify(5, 0), Some(Some(5)));
+        assert_eq!(verify(7, 7), Some(Some(7)));
+        assert_eq!((verify(4, 0), verify(6, 7)), (None, None));
+    }
+}

@@ -1,0 +1,114 @@
+//! Ed25519 signatures of configs. The signature is the config's first line, a YAML comment, so
+//! that the two are published in one write.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+
+const MARK: &str = "# nodeboot-signature v1 ";
+
+/// The mark keeps a signature from meaning anything to another program that trusts the key.
+fn message(serial: u64, config: &str) -> Vec<u8> {
+    format!("{MARK}{serial}\n{config}").into_bytes()
+}
+
+/// The serial, the signature and the config.
+fn split(text: &str) -> Option<(u64, Vec<u8>, &str)> {
+    let (line, config) = text.strip_prefix(MARK)?.split_once('\n')?;
+    let (serial, signature) = line.split_once(' ')?;
+    Some((serial.parse().ok()?, hex::decode(signature).ok()?, config))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PublicKey([u8; 32]);
+
+impl PublicKey {
+    /// The serial of a config that this key signed.
+    pub fn verify(&self, signed: &[u8]) -> Result<u64> {
+        let parts = str::from_utf8(signed).ok().and_then(split);
+        let (serial, signature, config) = parts.context("it is not signed; use `nodeboot sign`")?;
+        let checked =
+            UnparsedPublicKey::new(&ED25519, self.0).verify(&message(serial, config), &signature);
+        checked
+            .ok()
+            .context("its signature is wrong: it was changed, or signed with another key")?;
+        Ok(serial)
+    }
+}
+
+impl FromStr for PublicKey {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut key = [0; 32];
+        hex::decode_to_slice(text, &mut key)
+            .map_err(|_| "expected an Ed25519 public key: 64 hexadecimal digits")?;
+        Ok(Self(key))
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&hex::encode(self.0))
+    }
+}
+
+pub struct SigningKey(Ed25519KeyPair);
+
+impl SigningKey {
+    /// A new key, as PKCS #8 in PEM.
+    pub fn generate() -> Result<String> {
+        Ok(rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519)?.serialize_pem())
+    }
+
+    pub fn from_pem(text: &str) -> Result<Self> {
+        let der = pem::parse(text).ok();
+        let pair =
+            der.and_then(|der| Ed25519KeyPair::from_pkcs8_maybe_unchecked(der.contents()).ok());
+        pair.map(Self)
+            .context("expected an Ed25519 private key in PEM")
+    }
+
+    pub fn public(&self) -> PublicKey {
+        let mut key = [0; 32];
+        key.copy_from_slice(self.0.public_key().as_ref());
+        PublicKey(key)
+    }
+
+    /// `text` with a signature, in place of any that it had.
+    pub fn sign(&self, text: &str, serial: u64) -> String {
+        let config = split(text).map_or(text, |(_, _, config)| config);
+        // A byte order mark is only valid at the very start.
+        let config = config.trim_start_matches('\u{feff}');
+        let signature = hex::encode(self.0.sign(&message(serial, config)));
+        format!("{MARK}{serial} {signature}\n{config}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key() -> SigningKey {
+        SigningKey::from_pem(&SigningKey::generate().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_changed_config_a_changed_serial_and_another_key_are_refused() {
+        let key = key();
+        let signed = key.sign(&key.sign("a: b\n", 1), 20);
+        assert_eq!(signed.lines().count(), 2);
+        assert_eq!(key.public().verify(signed.as_bytes()).unwrap(), 20);
+        for forged in [
+            signed.replace("a: b", "a: c"),
+            signed.replace(" 20 ", " 21 "),
+            format!("{signed}c: d\n"),
+            self::key().sign("a: b\n", 20),
+            "a: b\n".into(),
+        ] {
+            assert!(key.public().verify(forged.as_bytes()).is_err(), "{forged}");
+        }
+    }
+}
