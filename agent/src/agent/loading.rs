@@ -5,36 +5,74 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 
-use crate::config::saved::{Loaded, Scope};
+use super::{Agent, receipts};
+use crate::config::saved::{Loaded, Receipt, Scope};
 use crate::config::values::{Secrets, Source};
 use crate::config::{Document, NodeConfig, Problems, SIZE_LIMIT};
 use crate::host::{Root, fs};
 use crate::logging;
 use crate::source::http::Http;
+use crate::source::trust::Pinned;
 use crate::source::{Deadline, Location, Sources, TooLarge};
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// Reads and checks the config. Its references are not read yet.
-pub async fn load(locations: &[Location], deadline: Deadline) -> Result<Loaded> {
-    let sources = Sources::new(Http::from_environment(), deadline);
+pub async fn load(agent: &Agent, locations: &[Pinned], deadline: Deadline) -> Result<Loaded> {
+    let sources = agent.sources_through(Http::from_environment(), deadline);
     let mut files = Vec::new();
-    for location in locations {
-        match location {
-            Location::Path(folder) if folder.is_dir() => files.extend(files_in(folder)?),
-            other => files.push(other.clone()),
+    for pinned in locations {
+        match &pinned.location {
+            Location::Path(folder) if folder.is_dir() => {
+                let each = |location| Pinned {
+                    location,
+                    pin: pinned.pin,
+                };
+                files.extend(files_in(folder)?.into_iter().map(each));
+            }
+            _ => files.push(pinned.clone()),
         }
     }
-    let documents = try_join_all(files.iter().map(|file| document(&sources, file))).await?;
+    let read = files
+        .iter()
+        .map(|file| verified(&agent.root, &sources, file));
+    let (documents, receipts): (Vec<_>, Vec<_>) = try_join_all(read).await?.into_iter().unzip();
     let (config, origins) = NodeConfig::parse(documents)?;
     let loaded = Loaded {
         config,
         origins,
         secrets: Secrets::default(),
-        scope: Scope(locations.iter().map(identity).collect()),
+        scope: Scope(
+            locations
+                .iter()
+                .map(|pinned| identity(&pinned.location))
+                .collect(),
+        ),
+        receipts: receipts.into_iter().flatten().collect(),
     };
     conceal_secrets(&loaded);
     Ok(loaded)
+}
+
+async fn verified(
+    root: &Root,
+    sources: &Sources,
+    pinned: &Pinned,
+) -> Result<(Document, Vec<Receipt>)> {
+    let location = &pinned.location;
+    let document = match receipts::copy_of(root, location)? {
+        Some(bytes) => Document {
+            name: location.to_string(),
+            bytes,
+        },
+        None => document(sources, location).await?,
+    };
+    let signed = receipts::verify(root, pinned, &identity(location), &document.bytes)?;
+    let owed = signed
+        .into_iter()
+        .chain(receipts::for_reading(location, &document.bytes))
+        .collect();
+    Ok((document, owed))
 }
 
 /// A local file that cannot be read is the operator's mistake; a server's failure is not.
@@ -122,14 +160,18 @@ fn is_descriptor(path: &Path) -> bool {
 }
 
 /// Reads what the config refers to. Paths are the node's, so they lie inside `root`.
-pub async fn resolve(loaded: &mut Loaded, root: &Root, deadline: Deadline) -> Result<()> {
+pub async fn resolve(agent: &Agent, loaded: &mut Loaded, deadline: Deadline) -> Result<()> {
+    let root = &agent.root;
     let is_local = |source: &Source| matches!(source.0, Location::Path(_) | Location::Env(_));
     let (local, remote): (Vec<_>, Vec<_>) =
         loaded.config.references().into_iter().partition(is_local);
     // Local ones first, since the proxy and the CAs for the others may be among them.
     for references in [local, remote] {
-        let sources = super::sources(loaded, deadline)?;
+        let sources = agent.sources(loaded, deadline)?;
         let read = references.into_iter().map(|source| async {
+            if let Some(value) = receipts::copy_of(root, &source.0)? {
+                return Ok((source, value));
+            }
             let location = match &source.0 {
                 Location::Path(path) => Location::Path(root.follow(path)?),
                 other => other.clone(),
@@ -141,7 +183,12 @@ pub async fn resolve(loaded: &mut Loaded, root: &Root, deadline: Deadline) -> Re
             };
             anyhow::Ok((source, value?))
         });
-        loaded.secrets.0.extend(try_join_all(read).await?);
+        for (source, value) in try_join_all(read).await? {
+            loaded
+                .receipts
+                .extend(receipts::for_reading(&source.0, &value));
+            loaded.secrets.0.insert(source, value);
+        }
     }
     conceal_secrets(loaded);
     Ok(())

@@ -1,12 +1,17 @@
 //! One run from end to end: config and facts, through the model, to the engine.
 
+mod instance;
 pub mod loading;
+mod memo;
+mod receipts;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use caps::Capability;
 
+use crate::cloud::{Cloud, Instance, Session};
 use crate::config::saved::{self, Loaded};
 use crate::config::{Document, Findings, Problems, at};
 use crate::engine::report::Report;
@@ -19,6 +24,10 @@ use crate::model::{self, Resources};
 use crate::source::http::{Http, Proxies};
 use crate::source::{Deadline, Sources, tls};
 
+/// `NAME=value` lines, such as a store's credentials. They are read here, not by a unit, so that
+/// commands have them too.
+const ENVIRONMENT: &str = "/etc/nodeboot/environment";
+const DELETION_PATIENCE: Duration = Duration::from_secs(30);
 const MIRROR_IDLE: Duration = Duration::from_secs(10);
 
 /// The machine, or the tree, that commands work on.
@@ -27,11 +36,38 @@ pub struct Agent {
     pub root: Root,
     /// The operator's overrides.
     pub facts: Option<Document>,
+    session: Arc<Session>,
+    instance: Arc<tokio::sync::Mutex<Option<Instance>>>,
 }
 
 impl Agent {
+    pub fn new(root: Root, facts: Option<Document>, cloud: Option<Cloud>) -> Self {
+        // An ordinary user cannot read the file, and has credentials of their own.
+        let file = root.is_live().then(|| root.text(ENVIRONMENT).ok()).flatten();
+        let session = Session::from_environment(cloud, &file.unwrap_or_default());
+        Self {
+            root,
+            facts,
+            session: Arc::new(session),
+            instance: Arc::default(),
+        }
+    }
+
+    /// Reads locations through the config's proxy, or else the environment's, trusting its extra CAs.
+    pub fn sources(&self, loaded: &Loaded, deadline: Deadline) -> Result<Sources, Problems> {
+        Ok(self.sources_through(http(loaded)?, deadline))
+    }
+
+    pub fn sources_through(&self, http: Http, deadline: Deadline) -> Sources {
+        Sources {
+            http,
+            deadline,
+            session: self.session.clone(),
+        }
+    }
+
     /// What is true of the machine now.
-    pub async fn facts(&self, loaded: &Loaded) -> Result<Facts> {
+    pub async fn facts(&self, loaded: &Loaded, deadline: Deadline) -> Result<Facts> {
         let mut facts = host::facts::gather(&self.root)?;
         if loaded.config.runs_daemon() {
             facts.agent = host::facts::agent_binary(&self.root)?;
@@ -40,10 +76,13 @@ impl Agent {
         if loaded.config.runs_etcd() {
             facts.seat = EtcdDisk::new(&self.root, &loaded.config.etcd)?.runnable_seat();
         }
-        match &self.facts {
-            Some(overrides) => Ok(facts.overridden_by(overrides)?),
-            None => Ok(facts),
+        if let Some(overrides) = &self.facts {
+            facts = facts.overridden_by(overrides)?;
         }
+        if facts.cloud.is_none() {
+            facts.cloud = self.instance(loaded, deadline).await?;
+        }
+        Ok(facts)
     }
 
     pub async fn plan(
@@ -69,7 +108,15 @@ impl Agent {
         if loaded.config.runs_daemon() {
             engine = self.engine(loaded, options, deadline).await?;
         }
-        engine.apply(&lock).await
+        self.save_instance().await?;
+        receipts::record(&self.root, &loaded.receipts)?;
+        let mut report = engine.apply(&lock).await?;
+        let sources = self.sources(loaded, Deadline::after(DELETION_PATIENCE))?;
+        for warning in receipts::delete_originals(&self.root, &loaded.receipts, &sources).await? {
+            log::warn!("{warning}");
+            report.warnings.push(warning);
+        }
+        Ok(report)
     }
 
     /// The config that the last `apply` saved for the daemon.
@@ -112,9 +159,9 @@ impl Agent {
         let idle = loaded.config.downloads.idle_timeout;
         Ok(Engine {
             root: self.root.clone(),
-            resources: render(loaded, &self.facts(loaded).await?)?,
+            resources: render(loaded, &self.facts(loaded, deadline).await?)?,
             scope: loaded.scope.clone(),
-            sources: sources(loaded, deadline)?,
+            sources: self.sources(loaded, deadline)?,
             mirror_idle: idle.map_or(MIRROR_IDLE, |idle| idle.0),
             options,
         })
@@ -125,8 +172,7 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Problems> {
     model::render(loaded, facts).map_err(|findings| loaded.origins.locate(findings))
 }
 
-/// Reads locations through the config's proxy, or else the environment's, trusting its extra CAs.
-pub fn sources(loaded: &Loaded, deadline: Deadline) -> Result<Sources, Problems> {
+fn http(loaded: &Loaded) -> Result<Http, Problems> {
     let Loaded {
         config, secrets, ..
     } = loaded;
@@ -147,9 +193,8 @@ pub fn sources(loaded: &Loaded, deadline: Deadline) -> Result<Sources, Problems>
     if !findings.is_empty() {
         return Err(loaded.origins.locate(findings));
     }
-    let http = Http::new(
+    Ok(Http::new(
         proxies.unwrap_or_else(Proxies::from_environment),
         authorities,
-    );
-    Ok(Sources::new(http, deadline))
+    ))
 }

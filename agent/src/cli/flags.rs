@@ -3,15 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use log::LevelFilter;
 
 use crate::agent::{Agent, loading};
+use crate::cloud::Cloud;
 use crate::config::Problems;
 use crate::config::saved::Loaded;
 use crate::config::values::Span;
 use crate::engine::{Options, Pruning};
-use crate::host::Root;
+use crate::host::{self, Root};
 use crate::source::http::Http;
+use crate::source::trust::Pinned;
 use crate::source::{Deadline, Location, Sources};
 
 /// Read when no `--config` is given.
@@ -20,7 +24,8 @@ const DEFAULT_CONFIG: &str = "/etc/nodeboot/config.d";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Globals {
-    /// A file, a folder, a URL, or - for standard input. Repeat it to merge; later wins
+    /// A file, a folder, a URL, userdata: or - for standard input, with an optional #sha256=HEX or
+    /// #ed25519=KEY. Repeat it to merge; later wins
     /// [default: /etc/nodeboot/config.d]
     #[arg(long, short, global = true, value_name = "LOCATION")]
     config: Vec<String>,
@@ -28,8 +33,8 @@ pub struct Globals {
     #[arg(long, global = true, value_name = "DIR")]
     root: Option<PathBuf>,
     /// Where facts come from [default: auto, or none with --root]
-    #[arg(long, global = true)]
-    cloud: Option<Cloud>,
+    #[arg(long, global = true, value_parser = cloud_choice())]
+    cloud: Option<CloudChoice>,
     /// Override discovered facts with those in FILE
     #[arg(long, global = true, value_name = "FILE")]
     facts: Option<PathBuf>,
@@ -47,11 +52,23 @@ pub struct Globals {
     quiet: bool,
 }
 
-/// Both take facts from the machine alone: no cloud's metadata service is known yet.
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Cloud {
+#[derive(Clone, Copy)]
+enum CloudChoice {
     None,
     Auto,
+    Named(Cloud),
+}
+
+fn cloud_choice() -> impl TypedValueParser<Value = CloudChoice> {
+    let named = Cloud::value_variants()
+        .iter()
+        .filter_map(Cloud::to_possible_value);
+    let all = ["none".into(), "auto".into()].into_iter().chain(named);
+    PossibleValuesParser::new(all).map(|name| match Cloud::from_str(&name, false) {
+        Ok(cloud) => CloudChoice::Named(cloud),
+        Err(_) if name == "auto" => CloudChoice::Auto,
+        Err(_) => CloudChoice::None,
+    })
 }
 
 impl Globals {
@@ -83,7 +100,13 @@ impl Globals {
             let sources = Sources::new(Http::from_environment(), Deadline::NEVER);
             facts = Some(loading::document(&sources, &Location::Path(path.clone())).await?);
         }
-        Ok(Agent { root, facts })
+        let cloud = match self.cloud {
+            Some(CloudChoice::Named(cloud)) => Some(cloud),
+            Some(CloudChoice::None) => None,
+            None if !root.is_live() => None,
+            Some(CloudChoice::Auto) | None => Cloud::named_by(&host::facts::dmi(&root)),
+        };
+        Ok(Agent::new(root, facts, cloud))
     }
 
     /// The config, without what it refers to.
@@ -106,15 +129,18 @@ impl Globals {
                 ))
                 .into());
             }
-            locations.push(Location::Path(folder));
+            locations.push(Pinned {
+                location: Location::Path(folder),
+                pin: None,
+            });
         }
-        loading::load(&locations, deadline).await
+        loading::load(agent, &locations, deadline).await
     }
 
     /// The config with everything that it refers to.
     pub async fn resolved_config(&self, agent: &Agent, deadline: Deadline) -> Result<Loaded> {
         let mut loaded = self.config(agent, deadline).await?;
-        loading::resolve(&mut loaded, &agent.root, deadline).await?;
+        loading::resolve(agent, &mut loaded, deadline).await?;
         Ok(loaded)
     }
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::flags::Globals;
 use super::{Exit, output};
-use crate::agent::{self, loading};
+use crate::agent::loading;
 use crate::assets::lock;
 use crate::config::values::{Arch, HttpUrl, Mode};
 use crate::config::{ApiVersion, Kind, Problems, yaml};
@@ -41,8 +41,8 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     // Of all that the config refers to, only the proxy and the CAs matter here.
     let config = std::mem::take(&mut loaded.config);
     (loaded.config.proxy, loaded.config.downloads) = (config.proxy, config.downloads);
-    loading::resolve(&mut loaded, &agent.root, deadline).await?;
-    let sources = agent::sources(&loaded, deadline)?;
+    loading::resolve(&agent, &mut loaded, deadline).await?;
+    let sources = agent.sources(&loaded, deadline)?;
     let mut versions = config.versions;
     if !args.mirror.is_empty() {
         versions.mirrors = args.mirror;

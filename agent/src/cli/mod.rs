@@ -11,6 +11,7 @@ mod lock;
 mod output;
 mod plan;
 mod schema;
+mod sign;
 mod validate;
 
 use std::process::ExitCode;
@@ -62,6 +63,8 @@ enum Command {
     Etcd(etcd::Command),
     /// Run the loopback balancer's service
     Balance(balance::Args),
+    /// Sign a config, so that nodes can refuse any other
+    Sign(sign::Args),
     /// Print the config's JSON Schema, for editors
     Schema,
     /// Print a shell's completion script
@@ -106,6 +109,7 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Daemon => daemon::run(globals).await,
         Command::Etcd(command) => etcd::run(globals, command).await,
         Command::Balance(args) => balance::run(args).await,
+        Command::Sign(args) => sign::run(globals, args),
         Command::Schema => schema::run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

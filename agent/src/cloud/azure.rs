@@ -82,6 +82,7 @@ impl Provider for Azure {
                 region: Some(region),
                 instance_type: compute.vm_size,
                 spot: matches!(&*compute.priority, "Spot" | "Low"),
+                pod_capacity: None,
             })
         })
     }

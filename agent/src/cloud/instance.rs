@@ -26,6 +26,19 @@ pub struct Instance {
     /// The cloud may take the machine back at any time.
     #[serde(default)]
     pub spot: bool,
+    /// Asked for only when the config needs it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_capacity: Option<PodCapacity>,
+}
+
+/// The limits of an EC2 instance type that decide how many pods get an address in the VPC.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct PodCapacity {
+    pub interfaces: u16,
+    pub addresses_per_interface: u16,
+    pub cpus: u16,
+    pub takes_prefixes: bool,
 }
 
 /// One valid name of what may be several, with capitals or a trailing dot.

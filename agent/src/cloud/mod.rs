@@ -21,7 +21,7 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 pub use dmi::Dmi;
-pub use instance::Instance;
+pub use instance::{Instance, PodCapacity};
 pub(crate) use metadata::{from_base64, json};
 pub use session::Session;
 

@@ -128,6 +128,13 @@ impl NodeConfig {
         self.control_plane.is_some() && self.etcd.external.is_none()
     }
 
+    /// Whether max pods are left to the instance's type.
+    pub fn needs_pod_capacity(&self) -> bool {
+        let is_given = self.kubelet.config.contains_key("maxPods")
+            || self.kubelet.flags.keys().any(|flag| **flag == *"max-pods");
+        self.network.aws_vpc.is_some() && self.runs_kubelet() && !is_given
+    }
+
     pub fn asset(&self, name: &str) -> Option<&assets::Asset> {
         self.assets.iter().find(|asset| *asset.name == *name)
     }

@@ -7,10 +7,21 @@ use super::values::{Cidr, one_per_family};
 use super::{Findings, at};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Network {
     /// Put pods on a local bridge. Leave it out where a CNI add-on brings its own config.
     pub bridge: Option<Bridge>,
+    /// Pods get their addresses from the AWS VPC CNI, so the instance's type limits their number.
+    pub aws_vpc: Option<AwsVpc>,
+}
+
+/// The settings of the VPC CNI that change the limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct AwsVpc {
+    pub prefix_delegation: bool,
+    /// The primary interface carries no pods.
+    pub custom_networking: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +38,12 @@ pub struct Bridge {
 impl Network {
     pub(super) fn check(&self, findings: &mut Findings) {
         let Some(bridge) = &self.bridge else { return };
+        if self.aws_vpc.is_some() {
+            findings.add(
+                at!["network", "awsVpc"],
+                "give `bridge` or `awsVpc`, not both",
+            );
+        }
         if let Err(message) = one_per_family(bridge.pod_cidrs.iter().map(|range| range.0.addr())) {
             findings.add(at!["network", "bridge", "podCidrs"], message);
         }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{Secrets, Source};
 use super::{Document, NodeConfig, Origins, Problems};
+use crate::source::secret_store::SecretName;
 
 pub const PATH: &str = "/var/lib/nodeboot/config.json";
 const FORMAT: u32 = 1;
@@ -28,6 +29,13 @@ pub struct Loaded {
     pub secrets: Secrets,
     pub scope: Scope,
     pub origins: Origins,
+    pub receipts: Vec<Receipt>,
+}
+
+/// Something that the node must remember once it accepts the config.
+pub enum Receipt {
+    Signed { series: String, serial: u64 },
+    SingleUse { name: SecretName, bytes: Vec<u8> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,6 +77,7 @@ impl Loaded {
             secrets: Secrets(secrets.ok_or_else(damaged)?),
             scope: saved.scope,
             origins,
+            receipts: Vec::new(),
         })
     }
 }

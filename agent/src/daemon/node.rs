@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::discovery::{Discovery, MemberKeys};
 use super::etcd::{Archive, Site, random_id};
-use crate::agent::{self, Agent};
-use crate::cloud::Session;
+use crate::agent::Agent;
+use crate::cloud::Instance;
 use crate::config::saved::Loaded;
 use crate::facts::Facts;
 use crate::host::etcd_disk::EtcdDisk;
@@ -16,10 +16,6 @@ use crate::host::{network, saved};
 use crate::model::discovery::Names;
 use crate::model::{authorities, etcd, join, kubelet};
 use crate::source::{Deadline, Sources};
-
-/// `NAME=value` lines, such as a store's credentials. They are read here, not by the unit, so
-/// that commands have them too.
-const ENVIRONMENT: &str = "/etc/nodeboot/environment";
 
 pub struct Node {
     pub agent: Agent,
@@ -30,6 +26,7 @@ pub struct Node {
     pub discovery: Arc<Discovery>,
     /// On a member that runs etcd.
     pub site: Option<Arc<Site>>,
+    instance: Option<Instance>,
 }
 
 impl Node {
@@ -73,11 +70,7 @@ impl Node {
             discovery.context("cannot read the cluster's CA; run `nodeboot apply` again")?,
         );
 
-        let mut sources = agent::sources(&loaded, Deadline::NEVER)?;
-        sources.session = Arc::new(Session::new(
-            sources.session.home,
-            variables(&agent.root.text(ENVIRONMENT)?),
-        ));
+        let sources = agent.sources(&loaded, Deadline::NEVER)?;
         let mut site = None;
         if config.runs_etcd() {
             let archive = Archive {
@@ -96,6 +89,7 @@ impl Node {
             )?));
         }
         Ok(Self {
+instance: agent.saved_instance(),
             agent,
             loaded,
             sources,
@@ -115,22 +109,10 @@ impl Node {
     pub fn addresses(&self) -> Vec<IpAddr> {
         let facts = Facts {
             addresses: network::primary().addresses,
+cloud: self.instance.clone(),
             ..Facts::default()
         };
         kubelet::node_addresses(&self.loaded.config, &facts)
     }
 }
 
-/// The file's variables, under those of this process.
-fn variables(file: &str) -> impl Iterator<Item = (String, String)> {
-    let lines = file
-        .lines()
-        .filter(|line| !line.starts_with('#'))
-        .filter_map(|line| line.split_once('='));
-    let listed = lines.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()));
-    listed.chain(
-        std::env::vars_os().filter_map(|(name, value)| {
-            Some((name.into_string().ok()?, value.into_string().ok()?))
-        }),
-    )
-}

@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::cloud::Instance;
 use crate::config::values::{AbsolutePath, Arch, Fragment, Sha256};
 use crate::config::{self, Document, Problems};
 
@@ -29,6 +30,8 @@ pub struct Facts {
     pub can_lower_oom_score: bool,
     /// A resolv.conf that pods can use. `None` if the machine has only loopback name servers.
     pub resolv_conf: Option<AbsolutePath>,
+    /// What the cloud says, which goes before the machine's own name and addresses.
+    pub cloud: Option<Instance>,
     #[serde(skip)]
     pub agent: AgentBinary,
     /// Where the daemon last saw the control plane's members.
@@ -91,6 +94,7 @@ impl Default for Facts {
             container: false,
             can_lower_oom_score: true,
             resolv_conf: Some(AbsolutePath::known("/etc/resolv.conf")),
+            cloud: None,
             agent: AgentBinary::default(),
             roster: roster::Addresses::new(),
             seat: None,

@@ -8,6 +8,7 @@ use caps::Capability;
 
 use super::fs::At;
 use super::{Root, capabilities, network, systemd};
+use crate::cloud::Dmi;
 use crate::config::values::{AbsolutePath, Arch, Sha256};
 use crate::facts::{AgentBinary, CgroupDriver, Facts, Os};
 
@@ -53,6 +54,10 @@ pub fn gather(root: &Root) -> Result<Facts> {
         can_lower_oom_score: capabilities::services_can_have(Capability::CAP_SYS_RESOURCE),
         ..hardware
     })
+}
+
+pub fn dmi(root: &Root) -> Dmi {
+    Dmi::from_fields(|name| root.text(format!("/sys/class/dmi/id/{name}")).ok())
 }
 
 /// The machine's, not this process's share, which differs between a shell and a unit.

@@ -2,7 +2,7 @@
 
 use super::resource::{Command, Kind, ResourceId, Spec, Unit};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, agent, join, kubelet};
+use super::{Builder, agent, cloud, join, kubelet};
 use crate::config::saved::Loaded;
 use crate::config::values::{Known, UnitName};
 use crate::config::{NodeConfig, at};
@@ -97,7 +97,7 @@ pub fn render_daemon(loaded: &Loaded, facts: &Facts, out: &mut Builder) {
     let (program, installed) = agent::binary(facts, out);
     let command = Command {
         program,
-        arguments: vec!["daemon".into()],
+        arguments: vec!["daemon".into(), cloud::flag(facts)],
     };
     let mut inputs = vec![
         out.add(unit_file::shipped(

@@ -8,7 +8,7 @@ use super::formats::{self, CommandLine};
 use super::join::{self, Access};
 use super::resource::{Command, Component, Entry, Kind, ResourceId, Unit};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, assets, containerd, control_plane, kernel, proxy, sizing};
+use super::{Builder, assets, cloud, containerd, control_plane, kernel, proxy, sizing};
 use crate::config::node::Swap;
 use crate::config::values::{AbsolutePath, DnsName, Known, UnitName};
 use crate::config::versions::Program;
@@ -170,6 +170,7 @@ fn settings(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Valu
     if !taints.is_empty() {
         settings["registerWithTaints"] = json!(taints);
     }
+    cloud::extend_settings(config, facts, &mut settings);
     formats::overlay(&mut settings, &config.kubelet.config);
     settings
 }
@@ -187,7 +188,7 @@ fn flags(
         flags.set_list("bootstrap-kubeconfig", access.bootstrap_kubeconfig);
     }
     let name = out.checked(at!["node", "name"], node_name(config, facts));
-    let labels = config.node.labels.iter();
+    let labels = cloud::labels(config, facts).into_iter();
     flags
         .set_list("hostname-override", name.flatten())
         .set_list(
@@ -204,8 +205,13 @@ fn flags(
 
 /// `None` leaves it to kubelet, as in a tree that has no host name yet.
 pub fn node_name(config: &NodeConfig, facts: &Facts) -> Result<Option<DnsName>, String> {
-    let (None, Some(hostname)) = (&config.node.name, &facts.hostname) else {
-        return Ok(config.node.name.clone());
+    let given = config
+        .node
+        .name
+        .as_ref()
+        .or(facts.cloud.as_ref().map(|instance| &instance.name));
+    let (None, Some(hostname)) = (given, &facts.hostname) else {
+        return Ok(given.cloned());
     };
     let first = hostname.split_whitespace().next().unwrap_or_default();
     let name = first.trim_end_matches('.').to_lowercase().parse();
@@ -213,19 +219,21 @@ pub fn node_name(config: &NodeConfig, facts: &Facts) -> Result<Option<DnsName>, 
         .map_err(|cause| format!("must be set, since the host name {cause}"))
 }
 
-/// The config's, or the machine's in the families and the order of the Service ranges.
+/// The config's, or the cloud's or machine's in the families and the order of the Service ranges.
 pub fn node_addresses(config: &NodeConfig, facts: &Facts) -> Vec<IpAddr> {
     if !config.node.addresses.is_empty() {
         return config.node.addresses.clone();
     }
-    let in_family = |ipv4| facts.addresses.iter().find(|ip| ip.is_ipv4() == ipv4);
+    let of_cloud = facts.cloud.iter().flat_map(|instance| &instance.addresses);
+    let known: Vec<_> = of_cloud.chain(&facts.addresses).copied().collect();
+    let in_family = |ipv4| known.iter().find(|ip| ip.is_ipv4() == ipv4);
     let ranges = config.cluster.service_cidrs();
     let found = ranges
         .iter()
         .filter_map(|range| in_family(range.0.addr().is_ipv4()));
     let mut addresses: Vec<_> = found.copied().collect();
     if addresses.is_empty() {
-        addresses.extend(facts.addresses.first());
+        addresses.extend(known.first());
     }
     addresses
 }

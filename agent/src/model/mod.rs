@@ -6,6 +6,7 @@ mod assets;
 pub mod authorities;
 pub mod balancer;
 mod builder;
+mod cloud;
 mod cni;
 mod containerd;
 pub mod control_plane;

@@ -34,9 +34,9 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// Takes the machine to be on no cloud, until [`Self::session`] is replaced.
+    /// Takes the machine to be on no cloud. The agent's own sources know better.
     pub fn new(http: Http, deadline: Deadline) -> Self {
-        let session = Arc::new(Session::from_environment(None));
+        let session = Arc::new(Session::from_environment(None, ""));
         Self {
             http,
             deadline,

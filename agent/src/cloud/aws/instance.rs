@@ -45,6 +45,7 @@ impl Provider for Ec2Metadata {
                 zone: Some(zone),
                 instance_type,
                 spot: life_cycle.as_deref() == Some("spot"),
+                pod_capacity: None,
             })
         })
     }

@@ -2,6 +2,7 @@
 
 mod api;
 mod credentials;
+pub mod ec2;
 mod endpoint;
 mod imds;
 mod instance;

@@ -48,6 +48,7 @@ impl Provider for GceMetadata {
                 zone: Some(zone),
                 instance_type: machine.as_deref().map(last_part),
                 spot: preemptible.as_deref() == Some("TRUE"),
+                pod_capacity: None,
             })
         })
     }

@@ -167,28 +167,6 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn objects_are_written_listed_read_and_deleted() {
-        let (folder, store) = store();
-        assert_eq!(store.list("").await.unwrap(), []);
-        let (large, copy) = (folder.path().join("large"), folder.path().join("copy"));
-        std::fs::write(&large, vec![7; 9 << 20]).unwrap();
-        store.put_file("a/2", &large).await.unwrap();
-        store.put("a/1", "one").await.unwrap();
-        store.put("b", "other").await.unwrap();
-
-        let listed = store.list("a/").await.unwrap();
-        let listed: Vec<_> = listed.iter().map(|e| (&*e.name, e.size)).collect();
-        assert_eq!(listed, [("a/1", 3), ("a/2", 9 << 20)]);
-        store.get_file("a/2", &copy).await.unwrap();
-        assert!(std::fs::read(copy).unwrap() == std::fs::read(large).unwrap());
-
-        store.delete("a/1").await.unwrap();
-        store.delete("a/1").await.unwrap();
-        assert_eq!(store.get("a/1", 9).await.unwrap(), None);
-        assert!(store.put("../outside", "x").await.is_err());
-    }
-
-    #[tokio::test]
     async fn racing_claimants_all_learn_of_the_same_winner() {
         let (_folder, store) = store();
         let claims = (0..8).map(|n| store.put_if_absent("claim", vec![n]));

@@ -1,6 +1,8 @@
 //! Named objects under one prefix of a bucket, or in a folder.
 
 mod azblob;
+#[cfg(test)]
+mod contract;
 mod folder;
 mod gcs;
 mod object;

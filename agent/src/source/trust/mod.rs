@@ -72,7 +72,7 @@ impl Pinned {
 }
 
 /// Whether anyone on the network could change what `url` answers.
-pub fn is_exposed(url: &Url) -> bool {
+fn is_exposed(url: &Url) -> bool {
     url.scheme() == "http"
         && match url.host() {
             Some(Host::Ipv4(ip)) => !ip.is_loopback(),

@@ -1,0 +1,132 @@
+//! What accepting a config commits the node to: refusing older signed ones, and keeping its own
+//! copy of what it then deletes from a secret store.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use super::memo;
+use crate::config::saved::Receipt;
+use crate::host::Root;
+use crate::source::secret_store::SecretName;
+use crate::source::trust::{Pin, Pinned};
+use crate::source::{Location, Sources};
+
+const SERIALS: &str = "/var/lib/nodeboot/serials.json";
+const COPIES: &str = "/var/lib/nodeboot/single-use.json";
+
+#[derive(Default, Serialize, Deserialize)]
+struct Serials {
+    /// By key and location.
+    highest: BTreeMap<String, u64>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Copies {
+    values: BTreeMap<String, Copy>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Copy {
+    base64: String,
+    deleted: bool,
+}
+
+/// Checks `bytes` against the pin. `identity` names the location however it is spelled.
+pub fn verify(
+    root: &Root,
+    pinned: &Pinned,
+    identity: &str,
+    bytes: &[u8],
+) -> Result<Option<Receipt>> {
+    let refused = || format!("refused the config {pinned}");
+    let Some(Pin::Signer { key, .. }) = pinned.pin else {
+        return pinned.verify(bytes, 0).with_context(refused).map(|_| None);
+    };
+    let series = format!("{key} {identity}");
+    let serials: Serials = memo::read(root, SERIALS)?.unwrap_or_default();
+    let seen = serials.highest.get(&series).copied().unwrap_or_default();
+    let serial = pinned.verify(bytes, seen).with_context(refused)?;
+    Ok(serial.map(|serial| Receipt::Signed { series, serial }))
+}
+
+fn single_use(location: &Location) -> Option<&SecretName> {
+    match location {
+        Location::Secret(name) if name.single_use => Some(name),
+        _ => None,
+    }
+}
+
+/// The node's own copy of a value that is for single use, once it has one.
+pub fn copy_of(root: &Root, location: &Location) -> Result<Option<Vec<u8>>> {
+    let Some(name) = single_use(location) else {
+        return Ok(None);
+    };
+    let copies: Copies = memo::read(root, COPIES)?.unwrap_or_default();
+    let copy = copies.values.get(&name.expose());
+    let bytes = copy
+        .map(|copy| BASE64_STANDARD.decode(&copy.base64))
+        .transpose();
+    bytes.with_context(|| format!("{COPIES} is damaged"))
+}
+
+pub fn for_reading(location: &Location, bytes: &[u8]) -> Option<Receipt> {
+    single_use(location).map(|name| Receipt::SingleUse {
+        name: name.clone(),
+        bytes: bytes.into(),
+    })
+}
+
+pub fn record(root: &Root, receipts: &[Receipt]) -> Result<()> {
+    for receipt in receipts {
+        match receipt {
+            Receipt::Signed { series, serial } => {
+                let mut serials: Serials = memo::read(root, SERIALS)?.unwrap_or_default();
+                let highest = serials.highest.entry(series.clone()).or_default();
+                *highest = (*serial).max(*highest);
+                memo::write(root, SERIALS, &serials)?;
+            }
+            Receipt::SingleUse { name, bytes } => {
+                let mut copies: Copies = memo::read(root, COPIES)?.unwrap_or_default();
+                let copy = Copy {
+                    base64: BASE64_STANDARD.encode(bytes),
+                    deleted: false,
+                };
+                copies.values.entry(name.expose()).or_insert(copy);
+                memo::write(root, COPIES, &copies)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the originals of what [`record`] saved. A failure is a warning, and is tried again by
+/// the next run: the node works without the deletion.
+pub async fn delete_originals(
+    root: &Root,
+    receipts: &[Receipt],
+    sources: &Sources,
+) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
+    for receipt in receipts {
+        let Receipt::SingleUse { name, .. } = receipt else {
+            continue;
+        };
+        let mut copies: Copies = memo::read(root, COPIES)?.unwrap_or_default();
+        let Some(copy) = copies
+            .values
+            .get_mut(&name.expose())
+            .filter(|copy| !copy.deleted)
+        else {
+            continue;
+        };
+        match name.delete(sources).await {
+            Ok(()) => copy.deleted = true,
+            Err(error) => warnings.push(format!("{name} is still in its store: {error:#}")),
+        }
+        memo::write(root, COPIES, &copies)?;
+    }
+    Ok(warnings)
+}

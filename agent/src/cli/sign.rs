@@ -1,0 +1,79 @@
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::flags::Globals;
+use super::{Exit, output};
+use crate::config::Problems;
+use crate::config::values::Mode;
+use crate::host::fs;
+use crate::source::trust::signature::SigningKey;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The config to sign, in place. Without one, only the key's pin is printed
+    file: Option<PathBuf>,
+    /// An Ed25519 private key in PEM
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    /// Create that key first. An existing file is never replaced
+    #[arg(long)]
+    new_key: bool,
+    /// Nodes refuse a lower serial than they have seen [default: the Unix time in milliseconds]
+    #[arg(long, requires = "file")]
+    serial: Option<u64>,
+    /// Write the signed config here instead
+    #[arg(long, value_name = "FILE", requires = "file")]
+    out: Option<PathBuf>,
+}
+
+pub fn run(globals: &Globals, args: Args) -> Result<Exit> {
+    let config = args.file.as_deref().map(text).transpose()?;
+    if args.new_key {
+        create_key(&args.key).map_err(|cause| bad_input(&args.key, cause))?;
+    }
+    let key =
+        SigningKey::from_pem(&text(&args.key)?).map_err(|cause| bad_input(&args.key, cause))?;
+    let mut serial = None;
+    if let (Some(file), Some(config)) = (&args.file, config) {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
+        let signed = key.sign(&config, *serial.insert(args.serial.unwrap_or(now)));
+        let mode: Mode = fs::Attributes::of(&std::fs::metadata(file)?).mode;
+        let out = args
+            .out
+            .as_ref()
+            .map_or_else(|| file.canonicalize(), std::path::absolute)?;
+        fs::write(&out, signed.as_bytes(), mode)?;
+        log::info!("signed {}", out.display());
+    }
+    let pin = format!("#ed25519={}", key.public());
+    match globals.json {
+        true => output::json(&json!({"status": "done", "pin": pin, "serial": serial}))?,
+        false => output::print(&format!("{pin}\n"))?,
+    }
+    Ok(Exit::Done)
+}
+
+fn create_key(path: &Path) -> Result<()> {
+    let mut options = std::fs::File::options();
+    let mut file = options
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)
+        .context("cannot create it")?;
+    file.write_all(SigningKey::generate()?.as_bytes())?;
+    Ok(file.sync_all()?)
+}
+
+fn text(path: &Path) -> Result<String, Problems> {
+    std::fs::read_to_string(path).map_err(|cause| bad_input(path, cause.into()))
+}
+
+fn bad_input(path: &Path, cause: anyhow::Error) -> Problems {
+    Problems::one(format!("{}: {cause:#}", path.display()))
+}

@@ -1,0 +1,104 @@
+//! What a cloud's facts mean for kubelet.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::cloud::PodCapacity;
+use crate::config::NodeConfig;
+use crate::config::network::AwsVpc;
+use crate::config::node::LabelValue;
+use crate::facts::Facts;
+
+/// For a unit that runs nodeboot, which must see the same facts as the run that wrote it.
+pub fn flag(facts: &Facts) -> String {
+    match &facts.cloud {
+        Some(instance) => format!("--cloud={}", instance.provider),
+        None => "--cloud=none".into(),
+    }
+}
+
+/// The node's labels: the cloud's, and over them the config's.
+pub fn labels(config: &NodeConfig, facts: &Facts) -> BTreeMap<String, String> {
+    let mut labels = BTreeMap::new();
+    if let Some(instance) = &facts.cloud {
+        for (key, value) in [
+            ("topology.kubernetes.io/region", instance.region.as_deref()),
+            ("topology.kubernetes.io/zone", instance.zone.as_deref()),
+            (
+                "node.kubernetes.io/instance-type",
+                instance.instance_type.as_deref(),
+            ),
+            (
+                "node.kubernetes.io/lifecycle",
+                instance.spot.then_some("spot"),
+            ),
+        ] {
+            // A private cloud's names may hold anything, and kubelet would not start with them.
+            if let Some(value) = value.filter(|value| value.parse::<LabelValue>().is_ok()) {
+                labels.insert(key.into(), value.into());
+            }
+        }
+    }
+    labels.extend(
+        (config.node.labels.iter()).map(|(key, value)| (key.to_string(), value.to_string())),
+    );
+    labels
+}
+
+/// Adds to a KubeletConfiguration.
+pub fn extend_settings(config: &NodeConfig, facts: &Facts, settings: &mut Value) {
+    let Some(instance) = &facts.cloud else { return };
+    settings["providerID"] = json!(instance.provider_id);
+    if let (Some(vpc), Some(capacity)) = (config.network.aws_vpc, instance.pod_capacity) {
+        settings["maxPods"] = json!(max_pods(vpc, capacity));
+    }
+}
+
+/// Each interface keeps one address for itself. The CNI and kube-proxy need none.
+fn max_pods(vpc: AwsVpc, capacity: PodCapacity) -> u64 {
+    const HOST_NETWORK_PODS: u64 = 2;
+    const PREFIX_SIZE: u64 = 16;
+    let interfaces = capacity
+        .interfaces
+        .saturating_sub(vpc.custom_networking.into());
+    let slots =
+        u64::from(interfaces) * u64::from(capacity.addresses_per_interface.saturating_sub(1));
+    if !(vpc.prefix_delegation && capacity.takes_prefixes) {
+        return slots + HOST_NETWORK_PODS;
+    }
+    // With prefixes the addresses never run out first, so AWS advises a limit by size.
+    (slots * PREFIX_SIZE + HOST_NETWORK_PODS).min(if capacity.cpus > 30 { 250 } else { 110 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn max_pods_follow_the_interfaces_of_the_type() {
+        let of = |interfaces, addresses_per_interface, cpus, takes_prefixes| {
+            let capacity = PodCapacity {
+                interfaces,
+                addresses_per_interface,
+                cpus,
+                takes_prefixes,
+            };
+            [(false, false), (false, true), (true, false)].map(
+                |(prefix_delegation, custom_networking)| {
+                    max_pods(
+                        AwsVpc {
+                            prefix_delegation,
+                            custom_networking,
+                        },
+                        capacity,
+                    )
+                },
+            )
+        };
+        assert_eq!(of(3, 10, 2, true), [29, 20, 110], "m5.large");
+        assert_eq!(of(2, 2, 2, true), [4, 3, 34], "t3.nano");
+        assert_eq!(of(15, 50, 96, true), [737, 688, 250], "m5.24xlarge");
+        assert_eq!(of(2, 10, 2, false), [20, 11, 20], "m4.large");
+    }
+}
