@@ -5,6 +5,7 @@ mod bench;
 pub mod cache;
 pub mod cli;
 mod demo;
+pub mod emulators;
 pub mod files;
 pub mod guest;
 mod host;

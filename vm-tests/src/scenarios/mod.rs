@@ -7,6 +7,7 @@ mod kernel;
 mod sysctls;
 mod units;
 mod upstream;
+mod stores;
 mod vms;
 mod worker;
 
@@ -58,6 +59,7 @@ pub const SCENARIOS: &[Scenario] = &[
     core("sysctls", sysctls::run, "Kernel parameters are read back, persist, and report overrides"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
+    extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),
     extended("vms", vms::run, "The lab itself: a VM takes user data and a volume, and loses unsynced writes"),
     extended("cgroup2", cgroup2::run, "The lab itself, run through sudo on a host with cgroup v2 only"),
 ];

@@ -1,0 +1,71 @@
+//! An HTTP server for the services that have no emulator.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::thread;
+
+use anyhow::{Context, Result};
+
+use crate::network::LAB;
+
+pub struct Request {
+    pub client: IpAddr,
+    /// Such as `GET /a?b`.
+    pub line: String,
+    /// By their names in lower case.
+    headers: BTreeMap<String, String>,
+}
+
+impl Request {
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", String::as_str)
+    }
+}
+
+/// Serves until the scenario ends, and gives its URL. `answer` gives a status and a body.
+pub fn serve(
+    port: u16,
+    answer: impl Fn(&Request) -> (u16, String) + Send + 'static,
+) -> Result<String> {
+    let listener = TcpListener::bind((LAB.v4(), port))?;
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            // A client that hangs up is its own business.
+            let _ = exchange(stream, &answer);
+        }
+    });
+    Ok(super::url(port))
+}
+
+fn exchange(mut stream: TcpStream, answer: impl Fn(&Request) -> (u16, String)) -> Result<()> {
+    stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
+    let mut reader = BufReader::new(&stream);
+    let lines = (&mut reader).lines().map_while(Result::ok);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let (line, _) = head
+        .first()
+        .and_then(|line| line.rsplit_once(' '))
+        .context("no request")?;
+    let headers = head.iter().filter_map(|line| line.split_once(": "));
+    let request = Request {
+        client: stream.peer_addr()?.ip(),
+        line: line.into(),
+        headers: headers
+            .map(|(name, value)| (name.to_lowercase(), value.into()))
+            .collect(),
+    };
+    reader.read_exact(&mut vec![
+        0;
+        request
+            .header("content-length")
+            .parse()
+            .unwrap_or(0)
+    ])?;
+    let (status, body) = answer(&request);
+    let length = body.len();
+    Ok(write!(
+        stream,
+        "HTTP/1.1 {status} -\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n{body}"
+    )?)
+}
