@@ -56,7 +56,8 @@ impl Agent {
     /// What the last `apply` learned, if that was on this machine and this cloud.
     pub fn saved_instance(&self) -> Option<Instance> {
         let saved: Saved = memo::read(&self.root, PATH).ok()??;
-        let is_ours = saved.machine == self.machine() && Some(saved.instance.provider) == self.session.home;
+        let is_ours =
+            saved.machine == self.machine() && Some(saved.instance.provider) == self.session.home;
         is_ours.then_some(saved.instance)
     }
 

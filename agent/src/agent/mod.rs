@@ -43,7 +43,10 @@ pub struct Agent {
 impl Agent {
     pub fn new(root: Root, facts: Option<Document>, cloud: Option<Cloud>) -> Self {
         // An ordinary user cannot read the file, and has credentials of their own.
-        let file = root.is_live().then(|| root.text(ENVIRONMENT).ok()).flatten();
+        let file = root
+            .is_live()
+            .then(|| root.text(ENVIRONMENT).ok())
+            .flatten();
         let session = Session::from_environment(cloud, &file.unwrap_or_default());
         Self {
             root,

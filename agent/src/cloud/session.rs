@@ -31,8 +31,10 @@ impl Session {
 
     /// With the `NAME=value` lines of `file`, under this process's variables.
     pub fn from_environment(home: Option<Cloud>, file: &str) -> Self {
- let lines = file.lines().filter(|line| !line.starts_with('#'));
- let listed = lines.filter_map(|line| line.split_once('=')).map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()));
+        let lines = file.lines().filter(|line| !line.starts_with('#'));
+        let listed = lines
+            .filter_map(|line| line.split_once('='))
+            .map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()));
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };

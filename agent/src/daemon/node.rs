@@ -89,7 +89,7 @@ impl Node {
             )?));
         }
         Ok(Self {
-instance: agent.saved_instance(),
+            instance: agent.saved_instance(),
             agent,
             loaded,
             sources,
@@ -109,10 +109,9 @@ instance: agent.saved_instance(),
     pub fn addresses(&self) -> Vec<IpAddr> {
         let facts = Facts {
             addresses: network::primary().addresses,
-cloud: self.instance.clone(),
+            cloud: self.instance.clone(),
             ..Facts::default()
         };
         kubelet::node_addresses(&self.loaded.config, &facts)
     }
 }
-

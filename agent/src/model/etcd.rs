@@ -8,7 +8,7 @@ use super::authorities::{self, Authority};
 use super::discovery::Names;
 use super::resource::{Command, Component, Entry, Kind, ResourceId, Retention, Unit};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, agent, assets, formats, kubelet};
+use super::{Builder, agent, assets, cloud, formats, kubelet};
 use crate::config::control_plane::ControlPlane;
 use crate::config::etcd::{Etcd, External};
 use crate::config::values::{AbsolutePath, HttpUrl, Known, Secrets, UnitName};
@@ -95,7 +95,12 @@ pub fn render(
         after.extend(installed);
         let check = Command {
             program: nodeboot,
-            arguments: vec!["etcd".into(), "may-start".into(), seat.launch()],
+            arguments: vec![
+                "etcd".into(),
+                "may-start".into(),
+                seat.launch(),
+                cloud::flag(facts),
+            ],
         };
         let start = Command {
             program: binary.path,

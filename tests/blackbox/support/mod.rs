@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
-pub use node::{HEADER, Node};
+pub use node::{HEADER, Node, Ran};
 pub use reply::Reply;
 pub use server::{DeafPort, Server};
 

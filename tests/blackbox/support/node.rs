@@ -96,8 +96,12 @@ impl Node {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_nodeboot"));
         command.args(line.split_whitespace());
-        command.args(["--root", "root", "--cloud", "none"]);
-        for (flag, default) in [("--config", "node.yaml"), ("--timeout", "2m")] {
+        command.args(["--root", "root"]);
+        for (flag, default) in [
+            ("--cloud", "none"),
+            ("--config", "node.yaml"),
+            ("--timeout", "2m"),
+        ] {
             if !line.contains(flag) {
                 command.args([flag, default]);
             }

@@ -4,10 +4,10 @@ mod apt;
 mod cgroup2;
 mod guests;
 mod kernel;
+mod stores;
 mod sysctls;
 mod units;
 mod upstream;
-mod stores;
 mod vms;
 mod worker;
 

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use crate::agent::config_file;
 use crate::emulators::aws::{ACCOUNT, Aws};
 use crate::emulators::{Variables, stores};
 use crate::files;
@@ -14,12 +15,6 @@ use crate::network::LAB;
 use crate::process::{Outcome, Run, isolated};
 
 const PROGRAM: &str = "#!/bin/sh\n";
-
-fn config(mut sections: Value) -> String {
-    sections["apiVersion"] = json!("nodeboot/v1");
-    sections["kind"] = json!("NodeConfig");
-    sections.to_string()
-}
 
 fn sha256(text: &str) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()))
@@ -89,12 +84,12 @@ fn buckets(lab: &Lab) -> Result<()> {
         ("swift", stores::swift, Some(("OS_AUTH_TOKEN", "401"))),
     ];
     for (scheme, start, spoiled) in kinds {
-        let text = config(json!({"assets": [{
+        let text = config_file(&json!({"assets": [{
             "name": "program",
             "urls": [format!("{scheme}://lab/absent"), format!("{scheme}://lab/bin/program")],
             "sha256": sha256(PROGRAM),
             "install": {"path": "/program"},
-        }]}));
+        }]}))?;
         lab.step(
             &format!("{scheme}:// gives a pinned config and its asset"),
             || {
@@ -135,7 +130,7 @@ fn secrets(lab: &Lab, aws: &Aws) -> Result<()> {
         put_parameter(aws, "/lab/one", "from ssm")?;
         let secret = json!({"Name": "lab/two", "SecretString": "from secrets manager"});
         aws.json("secretsmanager", "secretsmanager.CreateSecret", &secret)?;
-        let text = config(json!({
+        let text = config_file(&json!({
             "files": [
                 {"path": "/one", "content": {"from": "ssm://lab/one"}},
                 {"path": "/two", "content": {"from": "secretsmanager://lab/two"}},
@@ -143,7 +138,8 @@ fn secrets(lab: &Lab, aws: &Aws) -> Result<()> {
             "kubelet": {"binary": "/usr/bin/kubelet"},
             "containerd": {"binary": "/usr/bin/containerd"},
             "network": {"awsVpc": {}},
-        }));
+            "versions": {"containerd": "2.1.0"},
+        }))?;
         let user_data = format!(
             "Content-Type: multipart/mixed; boundary=B\n\n--B\nContent-Type: text/cloud-config\n\n{{}}\n\
              --B\nContent-Type: application/vnd.nodeboot\n\n{text}\n--B--\n"
@@ -161,7 +157,7 @@ fn chunks(lab: &Lab, aws: &Aws) -> Result<()> {
     let folder = lab.scratch("chunks")?;
     files::write(
         folder.join("c"),
-        config(json!({"files": [{"path": "/joined", "content": "whole"}]})),
+        config_file(&json!({"files": [{"path": "/joined", "content": "whole"}]}))?,
     )?;
     isolated("gzip").arg(folder.join("c")).run()?;
     let packed = std::fs::read(folder.join("c.gz"))?;

@@ -61,7 +61,12 @@ async fn connect(node: &Node, plane: &ControlPlane) -> Result<(Kubernetes, Facts
         &node.authority,
         &authority,
     )?;
-    Ok((api, node.agent.facts(&node.loaded).await?))
+    Ok((
+        api,
+        node.agent
+            .facts(&node.loaded, node.sources.deadline)
+            .await?,
+    ))
 }
 
 /// The system's namespaces and roles are there once this one is.

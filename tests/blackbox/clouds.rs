@@ -1,0 +1,214 @@
+//! Facts and configs from a cloud; pins, signatures, and data that is for single use.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use crate::support::{HEADER, Node, Ran, Reply, Server, gzip, sha256};
+
+const KUBELET: &str =
+    "kubelet: {binary: /k}\ncontainerd: {binary: /c}\nversions: {containerd: 2.1.0}\n";
+const FLAGS: &str = "/etc/systemd/system/kubelet.service.d/00-nodeboot.conf";
+const SETTINGS: &str = "/var/lib/kubelet/config.yaml";
+
+fn motd(text: &str) -> String {
+    format!("{HEADER}files: [{{path: /motd, content: {text}}}]\n")
+}
+
+/// A metadata service, which also answers AWS's APIs at `/`.
+fn instance() -> Server {
+    let server = Server::http();
+    server.serve("/latest/api/token", "token");
+    for (path, value) in [
+        ("instance-id", "i-0abc"),
+        ("instance-type", "m5.large"),
+        ("placement/availability-zone", "eu-west-1a"),
+        ("placement/region", "eu-west-1"),
+        ("local-ipv4", "10.0.0.7"),
+    ] {
+        server.serve(&format!("/latest/meta-data/{path}"), value);
+    }
+    server
+}
+
+fn run(node: &Node, aws: &Server, line: &str) -> Ran {
+    node.run_with(line, |command| {
+        command
+            .env("AWS_EC2_METADATA_SERVICE_ENDPOINT", aws.url(""))
+            .env("AWS_ENDPOINT_URL", aws.url(""))
+            .envs([
+                ("AWS_ACCESS_KEY_ID", "id"),
+                ("AWS_SECRET_ACCESS_KEY", "key"),
+            ])
+    })
+}
+
+fn firmware(node: &Node, file: &str, value: &str) {
+    node.save(&format!("root/sys/class/dmi/id/{file}"), value);
+}
+
+fn api_calls(aws: &Server) -> Vec<String> {
+    let calls = aws.requests().into_iter().filter(|r| r.target == "/");
+    calls
+        .map(|call| call.header("x-amz-target").unwrap_or("EC2").into())
+        .collect()
+}
+
+#[test]
+fn auto_asks_only_the_cloud_that_the_firmware_names() {
+    let (node, aws) = (Node::new(), instance());
+    node.configure(KUBELET).save("root/etc/hostname", "other\n");
+    firmware(&node, "sys_vendor", "QEMU\n");
+    run(&node, &aws, "apply --cloud auto").exits(0);
+    assert!(aws.targets().is_empty());
+
+    firmware(&node, "sys_vendor", "Amazon EC2\n");
+    run(&node, &aws, "apply --cloud auto").exits(0);
+    for flag in [
+        "--hostname-override=i-0abc",
+        "--node-ip=10.0.0.7",
+        "topology.kubernetes.io/zone=eu-west-1a",
+    ] {
+        assert!(node.read(FLAGS).contains(flag), "{}", node.read(FLAGS));
+    }
+    assert!(node.read(SETTINGS).contains("aws:///eu-west-1a/i-0abc"));
+}
+
+#[test]
+fn saved_facts_serve_this_machine_while_metadata_is_down_but_not_a_copy_of_its_disk() {
+    let (node, aws) = (Node::new(), instance());
+    firmware(node.configure(KUBELET), "product_uuid", "one");
+    run(&node, &aws, "apply --cloud aws").exits(0);
+    aws.script("/latest/api/token", [Reply::status(403)]);
+    let again = run(&node, &aws, "apply --cloud aws --json").exits(0);
+    assert!(again.says("saved facts").changes().is_empty());
+
+    firmware(&node, "product_uuid", "two");
+    run(&node, &aws, "apply --cloud aws").exits(1).says("403");
+}
+
+#[test]
+fn max_pods_are_asked_for_once_despite_throttling_and_never_if_the_config_says() {
+    let (node, aws) = (Node::new(), instance());
+    let answer = "<R><instanceTypeSet><item><vCpuInfo><defaultVCpus>2</defaultVCpus></vCpuInfo>\
+        <networkInfo><maximumNetworkInterfaces>3</maximumNetworkInterfaces>\
+        <ipv4AddressesPerInterface>10</ipv4AddressesPerInterface></networkInfo></item></instanceTypeSet></R>";
+    aws.script("/", [Reply::status(503), Reply::ok(answer)]);
+    let config = format!("{KUBELET}network: {{awsVpc: {{}}}}\n");
+    node.configure(&config.replace("/k}", "/k, config: {maxPods: 7}}"));
+    run(&node, &aws, "apply --cloud aws").exits(0);
+    assert!(api_calls(&aws).is_empty());
+
+    for _ in 0..2 {
+        run(node.configure(&config), &aws, "apply --cloud aws").exits(0);
+        assert!(node.read(SETTINGS).contains("maxPods: 29\n"));
+    }
+    assert_eq!(api_calls(&aws), ["EC2"; 2]);
+}
+
+#[test]
+fn user_data_is_the_config() {
+    let (node, aws) = (Node::new(), instance());
+    let apply = |cloud| {
+        run(
+            &node,
+            &aws,
+            &format!("apply --config userdata: --cloud {cloud}"),
+        )
+    };
+    apply("none").exits(1).says("--cloud");
+    apply("aws").exits(1).says("no user data");
+    aws.serve("/latest/user-data", gzip(motd("hello")));
+    apply("aws").exits(0);
+    assert_eq!(node.read("/motd"), "hello");
+}
+
+#[test]
+fn a_changed_config_is_refused_with_both_digests_until_they_agree() {
+    let (node, server, old, new) = (Node::new(), Server::http(), motd("old"), motd("new"));
+    let apply = format!(
+        "apply --config {}#sha256={}",
+        server.serve("/c", &new),
+        sha256(&old)
+    );
+    node.run(&apply)
+        .exits(1)
+        .says(&sha256(&old))
+        .says(&sha256(&new));
+    assert!(node.whole_tree().is_empty());
+    server.serve("/c", old);
+    node.run(&apply).exits(0);
+    assert_eq!(node.read("/motd"), "old");
+}
+
+#[test]
+fn an_older_signed_config_cannot_be_replayed() {
+    let (node, server) = (Node::new(), Server::http());
+    let pin = node.run("sign --new-key --key key").exits(0).stdout;
+    node.run("sign --new-key --key key").exits(2);
+    let signed = |text, serial| {
+        node.save("c", motd(text));
+        node.run(&format!("sign --key key --serial {serial} c"))
+            .exits(0);
+        std::fs::read_to_string(node.beside("c")).unwrap()
+    };
+    let apply = |config: &str| {
+        node.run(&format!(
+            "apply --config {}{pin}",
+            server.serve("/c", config)
+        ))
+    };
+    let (old, new) = (signed("old", 1), signed("new", 2));
+    apply(&old).exits(0);
+    apply(&new).exits(0);
+    apply(&old).exits(1).says("older config");
+    apply(&new.replace("content: new", "content: bad"))
+        .exits(1)
+        .says("signature is wrong");
+    apply(&motd("bad")).exits(1).says("not signed");
+    assert_eq!(node.read("/motd"), "new");
+}
+
+#[test]
+fn chunks_are_deleted_only_once_they_are_verified_and_saved() {
+    let (node, aws) = (Node::new(), instance());
+    let store = |config: &str, then: Vec<Reply>| {
+        let text = BASE64_STANDARD.encode(gzip(config));
+        let piece = |text: &str| Reply::ok(json!({"Parameter": {"Value": text}}).to_string());
+        aws.script(
+            "/",
+            [piece(&text[..20]), piece(&text[20..])]
+                .into_iter()
+                .chain(then),
+        );
+    };
+    let location = "--config ssm://boot?chunks=2&delete=true";
+    let deletions = || {
+        api_calls(&aws)
+            .iter()
+            .filter(|c| c.contains("Delete"))
+            .count()
+    };
+    for (config, line, code) in [
+        ("files: 3".into(), format!("apply {location}"), 2),
+        (
+            motd("hi"),
+            format!("apply {location}#sha256={}", sha256("")),
+            1,
+        ),
+        (motd("hi"), format!("plan {location}"), 0),
+    ] {
+        store(&config, vec![]);
+        run(&node, &aws, &line).exits(code);
+    }
+    assert_eq!(deletions(), 0);
+
+    let apply = || run(&node, &aws, &format!("apply {location}")).exits(0);
+    store(&motd("hi"), vec![Reply::status(403), Reply::ok("{}")]);
+    apply().says("still in its store");
+    apply().never_says("still in its store");
+    let calls = api_calls(&aws).len();
+    apply();
+    assert_eq!((deletions(), api_calls(&aws).len()), (3, calls));
+    assert_eq!(node.read("/motd"), "hi");
+    assert!(node.whole_tree()["/var/lib/nodeboot/single-use.json"].starts_with("file 0600"));
+}
