@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use tokio::task::{JoinSet, block_in_place};
 
 use super::kinds::{
@@ -175,21 +175,19 @@ impl Worker {
 
     /// One outcome for each step.
     async fn perform_all(&self, steps: &[Step]) -> Vec<Result<Outcome>> {
-        let cause = match self.perform(steps).await {
-            Ok(outcome) => return steps.iter().map(|_| Ok(outcome)).collect(),
-            Err(cause) => cause,
-        };
-        // Files are tried again one by one, so that only the culprit fails.
-        let mut outcomes = Vec::new();
-        for step in steps {
-            outcomes.push(match step {
-                Step::Apply(index)
-                    if steps.len() > 1 && self.run.resources[*index].id.kind == Kind::File =>
-                {
-                    self.perform(&[*step]).await
+        let (mut outcomes, mut ahead) = (Vec::new(), vec![steps]);
+        while let Some(batch) = ahead.pop() {
+            let is_divisible = matches!(batch, [Step::Apply(index), _, ..]
+                if self.run.resources[*index].id.kind == Kind::File);
+            match self.perform(batch).await {
+                Ok(outcome) => outcomes.extend(batch.iter().map(|_| Ok(outcome))),
+                // Files are tried again in halves, so that only the culprit fails.
+                Err(_) if is_divisible => {
+                    let (first, second) = batch.split_at(batch.len() / 2);
+                    ahead.extend([second, first]);
                 }
-                _ => Err(anyhow::anyhow!("{cause:#}")),
-            });
+                Err(cause) => outcomes.extend(batch.iter().map(|_| Err(anyhow!("{cause:#}")))),
+            }
         }
         outcomes
     }
@@ -219,7 +217,7 @@ impl Worker {
                     _ => None,
                 });
                 done(block_in_place(|| {
-                    entry::apply(run, &entries.collect::<Vec<_>>())
+                    entry::apply(run, &entries.collect::<Vec<_>>(), &self.plan.vacated)
                 }))
             }
             Spec::Package(_) => {
@@ -235,7 +233,7 @@ impl Worker {
                     anyhow::bail!("it was not downloaded");
                 };
                 done(block_in_place(move || {
-                    asset::apply(run, resource, spec, &staged)
+                    asset::apply(run, resource, spec, &staged, &self.plan.vacated)
                 }))
             }
             Spec::Image(spec) => image::apply(run, resource, spec, self.take_cached(index)).await,

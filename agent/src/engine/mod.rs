@@ -10,6 +10,7 @@ pub mod report;
 mod run;
 mod state;
 mod steps;
+mod succession;
 mod tree;
 
 use std::sync::Arc;
@@ -22,7 +23,7 @@ use tokio::task::block_in_place;
 pub use prune::Pruning;
 
 use crate::config::saved::Scope;
-use crate::config::values::Mode;
+use crate::config::values::{AbsolutePath, Mode};
 use crate::host::lock::RunLock;
 use crate::host::{Root, STATE_FOLDER, capabilities, fs};
 use crate::model::Resources;
@@ -196,7 +197,7 @@ async fn prune_the_rest(run: &Run, plan: &Plan, executed: &mut Executed) -> Resu
 
 /// Leaves systemd and the state with nothing owed.
 async fn close(run: &Run) -> Result<()> {
-    let mut reloaded = Ok(());
+    let (mut reloaded, mut tidied) = (Ok(()), Ok(()));
     if run.root.is_live() && run.ledger.state().reload_owed {
         // Files for a machine whose systemd is not running are read when it starts.
         if crate::host::systemd::is_running() {
@@ -205,9 +206,10 @@ async fn close(run: &Run) -> Result<()> {
         run.ledger.note(vec![Event::ReloadOwed(reloaded.is_err())]);
     }
     if !run.ledger.state().scratch.is_empty() {
+        tidied = block_in_place(|| tree::remove_spare_folders(run, &AbsolutePath::known("/")));
         run.ledger.note(vec![Event::Swept]);
     }
-    block_in_place(|| run.ledger.close()).and(reloaded)
+    (block_in_place(|| run.ledger.close()).and(reloaded)).and(tidied)
 }
 
 fn log_done(change: &Change) {

@@ -1,8 +1,8 @@
 //! Observing every resource. `plan` prints the result, and `apply` carries it out.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use tokio::task::block_in_place;
 
 use super::kinds::{
@@ -11,11 +11,13 @@ use super::kinds::{
 use super::prune::{self, Dropped};
 use super::report::{Action, Change};
 use super::run::Run;
+use super::succession::{self, Vacated};
 use crate::config::Problems;
+use crate::config::values::AbsolutePath;
 use crate::host::dpkg::Database;
 use crate::host::images::Ctr;
 use crate::host::{self};
-use crate::model::resource::{Content, Entry, Kind, Resource, ResourceId, Spec};
+use crate::model::resource::{Content, Kind, Resource, ResourceId, Spec};
 use crate::model::{Resources, unit_file};
 
 pub struct Plan {
@@ -24,6 +26,7 @@ pub struct Plan {
     pub removals: Vec<Removal>,
     /// Resources that stay, though this run's config locations no longer want them.
     pub released: Vec<ResourceId>,
+    pub vacated: Vacated,
 }
 
 pub struct Removal {
@@ -31,8 +34,6 @@ pub struct Removal {
     pub change: Option<Change>,
     /// Units that must not restart until it is gone, so that they restart only once.
     pub input_of: Vec<usize>,
-    /// Resources that need its place.
-    pub obstructs: Vec<usize>,
 }
 
 /// Which resources `--only` leaves in. A unit comes with its own files.
@@ -84,11 +85,8 @@ pub async fn make(run: &Run, selected: &[bool]) -> Result<Plan> {
         .for_each(|warning| run.warn(warning));
     let mut plan = Plan {
         verdicts: run.resources.iter().map(|_| Verdict::Ignored).collect(),
-        removals: dropped
-            .removed
-            .into_iter()
-            .map(|id| removal_of(run, id))
-            .collect(),
+        removals: Vec::new(),
+        vacated: block_in_place(|| Vacated::new(run, &dropped.removed)),
         released: dropped.released,
     };
     let chosen = || {
@@ -107,8 +105,12 @@ pub async fn make(run: &Run, selected: &[bool]) -> Result<Plan> {
                 .observe(run, resource)
                 .unwrap_or_else(Verdict::Broken);
         }
+        settle_paths(run, &mut plan);
+        refuse_aliases(run, &mut plan);
     });
-    distrust_paths_that_will_move(run, &mut plan);
+    plan.removals = (dropped.removed.into_iter())
+        .map(|id| removal_of(run, id))
+        .collect();
 
     let may_appear = (run.resources.iter().zip(&plan.verdicts)).any(|(r, verdict)| {
         verdict.is_change()
@@ -195,81 +197,78 @@ impl Observer {
 }
 
 fn removal_of(run: &Run, id: ResourceId) -> Removal {
-    let resources = &run.resources;
-    let units = run
-        .watchers(&id)
-        .map(|unit| ResourceId::new(Kind::Unit, unit));
-    let mut obstructs = BTreeSet::new();
-    for path in run.held_by(&id) {
-        let above = path
-            .ancestors()
-            .filter_map(|above| resources.position_at(&above));
-        let is_folder = |index: &usize| {
-            matches!(
-                resources[*index].spec,
-                Spec::Entry(Entry {
-                    content: Content::Folder,
-                    ..
-                })
-            )
-        };
-        // A link that is in place already is no obstacle to what lay behind it.
-        let is_in_place = |index: &usize| {
-            let real = resources[*index]
-                .spec
-                .location()
-                .and_then(|p| run.root.locate(p).ok());
-            real.is_some_and(|real| real.is_symlink())
-        };
-        obstructs.extend(above.filter(|index| !is_folder(index) && !is_in_place(index)));
-        if run
-            .root
-            .locate(path)
-            .is_ok_and(|real| real.is_symlink() || real.is_file())
-        {
-            let below = resources
-                .within(path)
-                .filter(|r| r.spec.location() != Some(path));
-            obstructs.extend(below.filter_map(|resource| resources.position(&resource.id)));
-        }
-    }
+    let units = run.watchers(&id);
+    let units = units.filter_map(|unit| run.resources.position(&ResourceId::new(Kind::Unit, unit)));
     Removal {
         change: removal::describe(run, &id),
-        input_of: units.filter_map(|unit| resources.position(&unit)).collect(),
-        obstructs: obstructs.into_iter().collect(),
+        input_of: units.collect(),
         id,
     }
 }
 
-/// What was seen through a symlink that is about to change or go says nothing.
-fn distrust_paths_that_will_move(run: &Run, plan: &mut Plan) {
-    let mut moving: Vec<_> = plan
-        .removals
-        .iter()
-        .flat_map(|r| r.obstructs.clone())
-        .collect();
-    for (resource, verdict) in run.resources.iter().zip(&plan.verdicts) {
-        if let Spec::Entry(Entry {
-            path,
-            content: Content::Symlink(_),
-            ..
-        }) = &resource.spec
-            && verdict.is_change()
-        {
-            moving.extend(
-                run.resources
-                    .within(path)
-                    .filter_map(|r| run.resources.position(&r.id)),
-            );
+/// The paths that a resource fills, and whether each is a folder.
+fn paths_of(run: &Run, resource: &Resource) -> Vec<(AbsolutePath, bool)> {
+    match &resource.spec {
+        Spec::Asset(spec) if resource.spec.paths().is_empty() => {
+            asset::paths(run, &resource.id, spec)
+        }
+        spec => (spec.paths().into_iter())
+            .map(|path| (path.clone(), is_folder(spec)))
+            .collect(),
+    }
+}
+
+fn is_folder(spec: &Spec) -> bool {
+    matches!(spec, Spec::Entry(entry) if matches!(entry.content, Content::Folder))
+}
+
+/// Whether what is seen at `path` now says nothing, because a symlink on the way changes or goes.
+fn will_move(run: &Run, plan: &Plan, path: &AbsolutePath, is_folder: bool) -> bool {
+    let is_changing_link = |above: AbsolutePath| {
+        (run.resources.position_at(&above)).is_some_and(|i| plan.verdicts[i].is_change())
+            && run.root.locate(&above).is_ok_and(|real| real.is_symlink())
+    };
+    plan.vacated.obstacle(run, path, is_folder).is_some() || path.ancestors().any(is_changing_link)
+}
+
+/// A resource that looks right is written anew if it will move, and otherwise inherits its paths.
+fn settle_paths(run: &Run, plan: &mut Plan) {
+    for (index, resource) in run.resources.iter().enumerate() {
+        if !matches!(plan.verdicts[index], Verdict::Unchanged) {
+            continue;
+        }
+        let paths = paths_of(run, resource);
+        if (paths.iter()).any(|(path, is_folder)| will_move(run, plan, path, *is_folder)) {
+            plan.verdicts[index] =
+                Verdict::change(resource, Action::Update, "the way to it changes");
+        } else {
+            for (path, _) in &paths {
+                succession::inherit(run, &resource.id, path);
+            }
         }
     }
-    for index in moving {
-        if matches!(plan.verdicts[index], Verdict::Unchanged) {
-            plan.verdicts[index] = Verdict::change(
-                &run.resources[index],
-                Action::Update,
-                "a link above it changes",
-            );
+}
+
+/// Two names for one file, such as `/bin/a` and `/usr/bin/a`, would undo each other at every run.
+fn refuse_aliases(run: &Run, plan: &mut Plan) {
+    if !plan.verdicts.iter().any(Verdict::is_change) {
+        return;
+    }
+    let mut names = HashMap::new();
+    for (index, resource) in run.resources.iter().enumerate() {
+        for path in resource.spec.paths() {
+            if !is_folder(&resource.spec)
+                && let Ok(real) = run.root.locate(path)
+                && let Some(other) = names.insert(real, path)
+                && [path, other]
+                    .iter()
+                    .all(|p| !will_move(run, plan, p, false))
+                && !matches!(plan.verdicts[index], Verdict::Ignored)
+            {
+                let cause =
+                    anyhow!("a symlink makes it the same file as {other}; drop one of them");
+                plan.verdicts[index] = Verdict::Broken(cause);
+            }
         }
     }
 }

@@ -40,6 +40,8 @@ pub enum Detail {
     Plain,
     /// A file whose content must not be shown, even once the config stops saying so.
     Sensitive,
+    /// A symlink, which unlike an operator's does not serve as a folder that is wanted there.
+    Link,
     Asset(Installed),
     Unit {
         inputs: BTreeSet<ResourceId>,

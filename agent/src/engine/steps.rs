@@ -108,20 +108,15 @@ pub fn arrange(resources: &Resources, plan: &Plan) -> Result<Steps, Problems> {
     }
 
     for (position, removal) in plan.removals.iter().enumerate() {
-        if removal.input_of.is_empty() && removal.obstructs.is_empty() {
+        // It waits for the first unit only, since another may itself be waiting for that one.
+        let Some(first_unit) = removal.input_of.iter().min() else {
             continue;
-        }
+        };
         let step = steps.add(Step::Remove(position));
-        for then in removal.obstructs.iter().chain(&removal.input_of) {
-            steps.graph.order(step, *then);
+        for unit in &removal.input_of {
+            steps.graph.order(step, *unit);
         }
-        // Only the first unit's, since another may itself be waiting for that one.
-        let unit = removal
-            .input_of
-            .iter()
-            .min()
-            .filter(|_| removal.obstructs.is_empty());
-        for first in unit.into_iter().flat_map(|unit| &prerequisites[*unit]) {
+        for first in &prerequisites[*first_unit] {
             steps.graph.order(*first, step);
         }
     }

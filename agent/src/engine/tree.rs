@@ -1,20 +1,21 @@
 //! Filling paths and giving them up again, in an order that survives a crash at any point:
 //! keep what is displaced, record the intent, stage, flush, rename, flush the folders.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
 
 use anyhow::{Result, bail};
 
 use super::run::Run;
-use super::state::{Event, Holding, Original};
+use super::state::{Detail, Event, Holding, Original};
 use crate::assets::Fingerprint;
 use crate::config::values::{AbsolutePath, Mode};
 use crate::host::STATE_FOLDER;
 use crate::host::enablement::UNIT_FOLDERS;
 use crate::host::fs::{self, Attributes};
-use crate::model::resource::ResourceId;
+use crate::model::resource::{Kind, ResourceId};
 
 pub struct Placing<'a> {
     /// Who may later give the path up. With `None` it is never pruned, and nothing is kept.
@@ -36,12 +37,56 @@ pub enum What<'a> {
     Shared,
 }
 
-/// Where a placing happens. A symlink to a folder serves as that folder.
+/// Where a placing happens. Someone else's symlink to a folder serves as that folder.
 pub fn real_path(run: &Run, path: &AbsolutePath, is_folder: bool) -> Result<PathBuf> {
-    match is_folder.then(|| run.root.follow(path)) {
+    let is_our_link = || {
+        run.ledger
+            .state()
+            .detail(&ResourceId::new(Kind::File, path))
+            == Some(&Detail::Link)
+    };
+    match (is_folder && !is_our_link()).then(|| run.root.follow(path)) {
         Some(Ok(target)) if target.is_dir() => Ok(target),
         _ => run.root.locate(path),
     }
+}
+
+/// Refuses a path that something of the machine's own stands in the way of.
+pub fn check_fillable(run: &Run, path: &AbsolutePath, is_folder: bool) -> Result<()> {
+    let is_ours = |path: &AbsolutePath| {
+        let state = run.ledger.state();
+        state.folders.contains(path) || state.paths.contains_key(path)
+    };
+    match real_path(run, path, is_folder)?.symlink_metadata() {
+        Ok(found) if found.is_dir() && !is_folder && !is_ours(path) => bail!(is_a_folder(path)),
+        Ok(found) if !found.is_dir() && !found.is_file() && !found.is_symlink() => {
+            bail!(is_special(path))
+        }
+        Err(error) if error.kind() == ErrorKind::NotADirectory => {
+            let is_replaced = |above: AbsolutePath| {
+                is_ours(&above) && !run.root.follow(&above).is_ok_and(|real| real.is_dir())
+                    || run.resources.at(&above).is_some()
+            };
+            let exists = |above: &AbsolutePath| run.root.follow(above).is_ok_and(|p| p.exists());
+            match path.ancestors().find(exists) {
+                Some(file) if !path.ancestors().any(is_replaced) => bail!(is_no_folder(&file)),
+                _ => Ok(()),
+            }
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_a_folder(path: &AbsolutePath) -> String {
+    format!("{path} is a folder; move it away, or choose another path")
+}
+
+pub fn is_no_folder(path: &AbsolutePath) -> String {
+    format!("{path} is not a folder; move it away, or choose another path")
+}
+
+fn is_special(path: &AbsolutePath) -> String {
+    format!("{path} is a device, a socket or a pipe; choose another path")
 }
 
 fn backup_path(run: &Run, path: &AbsolutePath) -> Result<PathBuf> {
@@ -59,6 +104,13 @@ pub fn place(run: &Run, placings: &[Placing], mut events: Vec<Event>) -> Result<
     let reals =
         (placings.iter()).map(|p| real_path(run, p.path, matches!(p.what, What::Folder(_))));
     let reals = reals.collect::<Result<Vec<_>>>()?;
+    check_independent(placings, &reals)?;
+    for (placing, real) in placings.iter().zip(&reals) {
+        let is_leaf = !matches!(placing.what, What::Folder(_) | What::Shared);
+        if is_leaf && fs::inspect(real)?.is_some_and(|found| found.is_dir()) {
+            remove_spare_folders(run, placing.path)?;
+        }
+    }
     let reloads = concerns_systemd(run, placings.iter().map(|placing| placing.path));
     events.extend(reloads.then_some(Event::ReloadOwed(true)));
     announce(run, placings, &reals, &mut events)?;
@@ -68,6 +120,23 @@ pub fn place(run: &Run, placings: &[Placing], mut events: Vec<Event>) -> Result<
         run.note_unit_files_changed();
     }
     outcome
+}
+
+/// The real paths were worked out beforehand, so a symlink among them could redirect another.
+fn check_independent(placings: &[Placing], reals: &[PathBuf]) -> Result<()> {
+    let links: HashMap<_, _> = (placings.iter().zip(reals))
+        .filter(|(placing, _)| matches!(placing.what, What::Symlink(_)))
+        .map(|(placing, real)| (real.as_path(), placing.path))
+        .collect();
+    for (placing, real) in placings.iter().zip(reals).filter(|_| !links.is_empty()) {
+        if let Some(link) = real.ancestors().skip(1).find_map(|above| links.get(above)) {
+            bail!(
+                "{} would be written through the new symlink {link}",
+                placing.path
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Keeps what is about to be displaced, and adds the events that let a later run undo or finish.
@@ -109,7 +178,7 @@ fn announce(
             && !matches!(what, What::Folder(_) | What::Shared)
             && !(is_ours && fs::list(real)?.is_empty())
         {
-            bail!("{path} is a folder; move it away, or choose another path");
+            bail!(is_a_folder(path));
         }
         let Some(holder) = holder else { continue };
         let original = match (&holding, existing) {
@@ -124,7 +193,7 @@ fn announce(
                 backup_folders.insert(fs::parent(&backup).to_owned());
                 Original::Displaced
             }
-            (None, Some(_)) => bail!("{path} is a device, a socket or a pipe; choose another path"),
+            (None, Some(_)) => bail!(is_special(path)),
         };
         let mut holders = holding.map(|holding| holding.holders).unwrap_or_default();
         if holders.insert((*holder).clone()) {
@@ -199,6 +268,9 @@ pub fn release(
     mut held: Vec<(&ResourceId, &AbsolutePath)>,
     mut events: Vec<Event>,
 ) -> Result<()> {
+    if held.is_empty() {
+        return run.ledger.commit(events);
+    }
     let _turn = run.tree_turn.lock().unwrap_or_else(PoisonError::into_inner);
     let reloads = concerns_systemd(run, held.iter().map(|(_, path)| *path));
     events.extend(reloads.then_some(Event::ReloadOwed(true)));
@@ -248,7 +320,10 @@ fn restore(
                 .into_iter(),
         );
     }
-    if is_folder && !fs::remove_if_empty(&real) {
+    if is_folder && original == Original::Displaced {
+        remove_spare_folders(run, path)?;
+    }
+    if is_folder && (original == Original::Nothing || !fs::remove_if_empty(&real)) {
         events.push(Event::Folder(path.clone(), true));
         return Ok(());
     }
@@ -263,16 +338,31 @@ fn restore(
         }
         return Ok(());
     }
-    fs::remove(&real)?;
-    for folder in path.ancestors() {
-        let is_spare =
-            run.ledger.state().folders.contains(&folder) && run.resources.at(&folder).is_none();
+    fs::remove(&real)
+}
+
+/// Removes the folders at or below `top` that nodeboot made, and that are now empty and unwanted.
+/// Unless they are in the way this waits for the run's end, since a download may be staged in one.
+pub fn remove_spare_folders(run: &Run, top: &AbsolutePath) -> Result<()> {
+    let spare: Vec<_> = {
+        let state = run.ledger.state();
+        let is_unwanted = |folder: &AbsolutePath| {
+            !state.paths.contains_key(folder) && run.resources.at(folder).is_none()
+        };
+        (state.folders.range(top..))
+            .take_while(|folder| folder.as_str().starts_with(top.as_str()))
+            .filter(|folder| folder.is_within(top) && is_unwanted(folder))
+            .cloned()
+            .collect()
+    };
+    let (mut touched, mut events) = (BTreeSet::new(), Vec::new());
+    for folder in spare.into_iter().rev() {
         let real = run.root.locate(&folder)?;
-        if !is_spare || !fs::remove_if_empty(&real) {
-            break;
+        if fs::remove_if_empty(&real) {
+            touched.insert(fs::parent(&real).to_owned());
+            events.push(Event::Folder(folder, false));
         }
-        touched.insert(fs::parent(&real).to_owned());
-        events.push(Event::Folder(folder, false));
     }
-    Ok(())
+    fs::flush_folders(touched)?;
+    run.ledger.commit(events)
 }

@@ -11,6 +11,7 @@ use crate::config::values::{AbsolutePath, Digest};
 use crate::engine::report::Action;
 use crate::engine::run::Run;
 use crate::engine::state::{Detail, Event, Installed, Member, Stamp};
+use crate::engine::succession::Vacated;
 use crate::engine::tree::{self, Placing, What};
 use crate::host::fs::{self, At};
 use crate::model::resource::{Asset, Placement, Resource, ResourceId, Spec};
@@ -40,7 +41,35 @@ fn is_overridden(run: &Run, id: &ResourceId, path: &AbsolutePath) -> bool {
     run.resources.at(path).is_some_and(|other| other.id != *id)
 }
 
+/// The paths that it fills, as far as they are known, and whether each is a folder.
+pub fn paths(run: &Run, id: &ResourceId, asset: &Asset) -> Vec<(AbsolutePath, bool)> {
+    match recorded(run, id).filter(|record| is_current(record, asset)) {
+        None => Vec::new(),
+        Some(record) => (record.members.into_iter())
+            .filter(|(path, _)| !is_overridden(run, id, path))
+            .map(|(path, member)| (path, matches!(member.shape, Shape::Folder(_))))
+            .collect(),
+    }
+}
+
 pub fn observe(run: &Run, resource: &Resource, asset: &Asset) -> Result<Verdict> {
+    let verdict = compare(run, resource, asset)?;
+    if verdict.is_change() {
+        let target = asset.placement.path();
+        let is_archive = matches!(asset.placement, Placement::Archive(_));
+        tree::check_fillable(run, target, is_archive)?;
+        let is_ours = run.ledger.state().paths.contains_key(target);
+        if is_archive && !is_ours && run.resources.at(target).is_none() {
+            ensure!(
+                !run.root.follow(target)?.is_file(),
+                tree::is_no_folder(target)
+            );
+        }
+    }
+    Ok(verdict)
+}
+
+fn compare(run: &Run, resource: &Resource, asset: &Asset) -> Result<Verdict> {
     let target = asset.placement.path();
     let earlier = recorded(run, &resource.id);
     let action = if earlier.is_some() {
@@ -132,7 +161,13 @@ pub async fn fetch(run: &Run, asset: &Asset) -> Result<Staged> {
     }
 }
 
-pub fn apply(run: &Run, resource: &Resource, asset: &Asset, staged: &Staged) -> Result<()> {
+pub fn apply(
+    run: &Run,
+    resource: &Resource,
+    asset: &Asset,
+    staged: &Staged,
+    vacated: &Vacated,
+) -> Result<()> {
     // One at a time, so that each sees the paths of those before it.
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let _turn = TURN
@@ -150,17 +185,21 @@ pub fn apply(run: &Run, resource: &Resource, asset: &Asset, staged: &Staged) -> 
         Some(Member {
             shape: Shape::Folder(_),
             ..
-        }) => run.root.locate(path).is_ok_and(|real| real.is_symlink()),
+        }) => (run.root.locate(path)).is_ok_and(|real| real.is_symlink() || real.is_file()),
         other => other.is_none(),
     };
     let stale: HashSet<_> = run.held_by(id).iter().filter(is_stale).collect();
     let items: Vec<_> = (staged.items.iter())
         .filter(|item| !is_overridden(run, id, &item.path))
         .collect();
+    let wanted = (items.iter()).map(|item| (&item.path, matches!(item.shape, Shape::Folder(_))));
+    let in_the_way = vacated.in_the_way(run, wanted);
     if let Placement::Archive(extract) = &asset.placement {
-        check_contained(run, &extract.to, &items, &stale)?;
+        let going = stale.iter().chain(&in_the_way).copied().collect();
+        check_contained(run, &extract.to, &items, &going)?;
     }
     let shared = shared_paths(run, id, &items)?;
+    vacated.free(run, &in_the_way)?;
     if !stale.is_empty() {
         tree::release(
             run,
@@ -179,7 +218,8 @@ pub fn apply(run: &Run, resource: &Resource, asset: &Asset, staged: &Staged) -> 
         let what = match (shape, content) {
             // Folders that exist, such as /usr/local/bin, keep their owner and mode.
             (Shape::Folder(_), _) if tree::real_path(run, path, true)?.is_dir() => {
-                if !run.ledger.state().paths.contains_key(path) {
+                let state = run.ledger.state();
+                if !state.paths.contains_key(path) && !state.folders.contains(path) {
                     continue;
                 }
                 What::Shared
@@ -238,9 +278,8 @@ fn check_contained(
     for parent in parents {
         // Below a link that is about to go, only the way to that link counts.
         let chain = std::iter::once(parent.clone()).chain(parent.ancestors());
-        let going = chain
-            .filter(|path| stale.contains(path) && path.is_within(destination))
-            .last();
+        let is_link = |path: &AbsolutePath| run.root.locate(path).is_ok_and(|p| p.is_symlink());
+        let going = (chain.filter(|path| stale.contains(path) && is_link(path))).last();
         let lasting = going.and_then(|path| path.parent()).unwrap_or(parent);
         ensure!(
             !lasting.is_within(destination) || run.root.follow(&lasting)?.starts_with(&inside),

@@ -4,7 +4,7 @@ use std::fs::Metadata;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::Verdict;
 use crate::config::files::Account;
@@ -12,6 +12,7 @@ use crate::config::values::Mode;
 use crate::engine::report::{Action, Change};
 use crate::engine::run::Run;
 use crate::engine::state::Detail;
+use crate::engine::succession::Vacated;
 use crate::engine::tree::{self, Placing, What};
 use crate::host::fs::{self, At, Attributes};
 use crate::host::{Root, accounts};
@@ -22,6 +23,7 @@ const DIFF_LIMIT: u64 = 1 << 20;
 pub fn detail(entry: &Entry) -> Detail {
     match entry.content {
         Content::Sensitive(_) => Detail::Sensitive,
+        Content::Symlink(_) => Detail::Link,
         _ => Detail::Plain,
     }
 }
@@ -32,28 +34,18 @@ pub fn observe(run: &Run, resource: &Resource, entry: &Entry) -> Result<Verdict>
     let existing = fs::inspect(&real)?;
     let mut change = match &existing {
         None => Change::new(&resource.id, Action::Create, describe(entry)),
-        Some(found) if found.is_dir() && !is_folder && !is_ours(run, entry) => {
-            bail!(
-                "{} is a folder; move it away, or choose another path",
-                entry.path
-            )
-        }
         Some(found) => match differences(run, entry, &real, found)? {
             differences if differences.is_empty() => return Ok(Verdict::Unchanged),
             differences => Change::new(&resource.id, Action::Update, differences.join(", ")),
         },
     };
+    tree::check_fillable(run, &entry.path, is_folder)?;
     if run.options.diffs
         && let Content::Public(wanted) = &entry.content
     {
         change.diff = diff(run, resource, &real, existing.as_ref(), wanted)?;
     }
     Ok(Verdict::Change(change))
-}
-
-fn is_ours(run: &Run, entry: &Entry) -> bool {
-    let state = run.ledger.state();
-    state.folders.contains(&entry.path) || state.paths.contains_key(&entry.path)
 }
 
 fn describe(entry: &Entry) -> String {
@@ -150,7 +142,7 @@ pub fn text_diff(old: &[u8], new: &[u8]) -> Option<String> {
 }
 
 /// Writes many entries with one flush.
-pub fn apply(run: &Run, entries: &[(&Resource, &Entry)]) -> Result<()> {
+pub fn apply(run: &Run, entries: &[(&Resource, &Entry)], vacated: &Vacated) -> Result<()> {
     let mut events = Vec::new();
     let mut placings = Vec::new();
     for (resource, entry) in entries {
@@ -168,5 +160,7 @@ pub fn apply(run: &Run, entries: &[(&Resource, &Entry)]) -> Result<()> {
             },
         });
     }
+    let wanted = (placings.iter()).map(|p| (p.path, matches!(p.what, What::Folder(_))));
+    vacated.free(run, &vacated.in_the_way(run, wanted))?;
     tree::place(run, &placings, events)
 }

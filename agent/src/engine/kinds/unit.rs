@@ -11,6 +11,7 @@ use crate::config::values::AbsolutePath;
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
 use crate::engine::state::{Debt, Detail, Event};
+use crate::engine::succession;
 use crate::engine::tree::{self, Placing, What};
 use crate::host::command::{self, command};
 use crate::host::enablement::UnitFiles;
@@ -71,7 +72,9 @@ fn links(run: &Run, resource: &Resource, unit: &Unit) -> Result<Option<Links>> {
                 .cloned()
                 .collect();
             for (link, target) in wanted {
-                if !exists(&link)? {
+                if exists(&link)? {
+                    succession::inherit(run, &resource.id, &link);
+                } else {
                     links.create.insert(link, target);
                 }
             }
