@@ -124,6 +124,21 @@ fn placement(program: Program) -> (Option<Install>, Option<Extract>) {
     }
 }
 
+/// Stands in for what [`lock`] would give, so that the rest of a config can be judged without it.
+pub fn placeholder((program, version): (Program, Version)) -> Asset {
+    let (install, extract) = placement(program);
+    Asset {
+        name: Name::known(program.asset()),
+        urls: PerArch::Short(vec![Source(Location::Path("/dev/null".into()))]),
+        sha256: Some(PerArch::Short(Sha256::of(b""))),
+        sha512: None,
+        size: None,
+        version: Some(version),
+        install,
+        extract,
+    }
+}
+
 /// The asset that supplies `program` on each of `arches`.
 pub async fn lock(
     sources: &Sources,

@@ -10,7 +10,7 @@ use crate::agent::loading;
 use crate::assets::lock;
 use crate::config::values::{Arch, HttpUrl, Mode};
 use crate::config::{ApiVersion, Kind, Problems, yaml};
-use crate::host::fs;
+use crate::host::{Root, fs};
 
 const HEADER: &str =
     "# Written by `nodeboot lock`. Pass it as another --config, beside the one it was made from.\n";
@@ -30,6 +30,10 @@ pub struct Args {
 
 pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     let (deadline, agent) = (globals.deadline(), globals.agent().await?);
+    // The file is replaced by a rename, which would do away with a device.
+    if let Some(path) = (args.out.as_ref()).filter(|path| path.exists() && !path.is_file()) {
+        return Err(Problems::one(format!("--out {} is not a file", path.display())).into());
+    }
     let mut loaded = globals.config(&agent, deadline).await?;
     let wanted = lock::wanted(&loaded.config);
     if wanted.is_empty() {
@@ -57,7 +61,13 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     });
     let text = format!("{HEADER}{}", yaml::to_string(&locked));
     if let Some(path) = &args.out {
-        fs::write(&std::path::absolute(path)?, text.as_bytes(), Mode::PUBLIC)?;
+        let is_secret = |url: &HttpUrl| !url.0.username().is_empty() || url.0.password().is_some();
+        let mode = match versions.mirrors.iter().any(is_secret) {
+            true => Mode::PRIVATE,
+            false => Mode::PUBLIC,
+        };
+        let real = Root::live().follow(std::path::absolute(path)?)?;
+        fs::write(&real, text.as_bytes(), mode)?;
     }
     match (globals.json, args.out) {
         (true, _) => output::json(&locked)?,

@@ -4,13 +4,20 @@ use serde_json::json;
 use super::flags::Globals;
 use super::{Exit, output};
 use crate::agent;
+use crate::assets::lock;
+use crate::config::NodeConfig;
 use crate::config::values::Arch;
 use crate::facts::Facts;
+
+const UNLOCKED: &str = "`versions` is not locked to downloads yet; \
+                        run `nodeboot lock` and pass its output as another --config";
 
 /// Judges the config for an ordinary machine, not for this one, and reads none of its references.
 pub async fn run(globals: &Globals) -> Result<Exit> {
     let (deadline, agent) = (globals.deadline(), globals.agent().await?);
-    let loaded = globals.config(&agent, deadline).await?;
+    let mut loaded = globals.config(&agent, deadline).await?;
+    let warnings = Vec::from_iter(pretend_locked(&mut loaded.config).then_some(UNLOCKED));
+    warnings.iter().for_each(|warning| log::warn!("{warning}"));
     let render = |arch| {
         let facts = Facts {
             arch,
@@ -24,8 +31,22 @@ pub async fn run(globals: &Globals) -> Result<Exit> {
     // A config may well serve one architecture only.
     render(Arch::Amd64).or_else(|problems| render(Arch::Arm64).map_err(|_| problems))?;
     match globals.json {
-        true => output::json(&json!({"status": "done", "problems": []}))?,
+        true => output::json(&json!({"status": "done", "problems": [], "warnings": warnings}))?,
         false => output::print("The config is valid.\n")?,
     }
     Ok(Exit::Done)
+}
+
+/// Gives a config that needs a lock, and has none at all, stand-ins for one. Says whether it did.
+fn pretend_locked(config: &mut NodeConfig) -> bool {
+    let mut missing = lock::wanted(config);
+    missing.retain(|(program, _)| config.asset(program.asset()).is_none());
+    let is_needed = (missing.iter()).any(|(p, _)| config.versions.version(*p).is_some());
+    if !is_needed || config.assets.iter().any(|asset| asset.version.is_some()) {
+        return false;
+    }
+    config
+        .assets
+        .extend(missing.into_iter().map(lock::placeholder));
+    true
 }

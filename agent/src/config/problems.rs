@@ -86,12 +86,6 @@ impl Problem {
             message,
         }
     }
-
-    /// Whether `other` is about this problem's value or about something that holds it.
-    pub(super) fn explains(&self, other: &Self) -> bool {
-        let rest = self.path.strip_prefix(&other.path);
-        !other.path.is_empty() && rest.is_some_and(|r| r.is_empty() || r.starts_with(['.', '[']))
-    }
 }
 
 impl fmt::Display for Problem {

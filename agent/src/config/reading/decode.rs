@@ -7,6 +7,7 @@ use serde::de::value::StrDeserializer;
 use serde::de::{self, DeserializeSeed, Deserializer, Expected, Unexpected, Visitor};
 
 use super::tree::{Meaning, Node, Value};
+use super::{NO_BREAK_HINT, NO_BREAK_SPACE};
 use crate::config::problems::Step;
 
 #[derive(Debug, thiserror::Error)]
@@ -52,7 +53,10 @@ impl de::Error for Error {
     }
 
     fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
-        Self::custom(format!("unknown key; {}", advice(key, known)))
+        match key.contains(NO_BREAK_SPACE) {
+            true => Self::custom(format!("unknown key{NO_BREAK_HINT}")),
+            false => Self::custom(format!("unknown key; {}", advice(key, known))),
+        }
     }
 
     fn unknown_variant(word: &str, known: &'static [&'static str]) -> Self {

@@ -47,13 +47,20 @@ fn tidy(node: &mut Node, path: &str, flaws: &mut Vec<Flaw>) {
             for (index, item) in items.iter_mut().enumerate() {
                 visit(item, index.into(), flaws);
             }
-            // The maps that a merge key lists may well share a name.
-            if !path.ends_with(MERGE_KEY) {
+            if has_unique_names(path) {
                 report_duplicate_items(items, path, flaws);
             }
         }
         _ => {}
     }
+}
+
+/// In the maps that a merge key lists, and in settings that pass through, a name may repeat.
+fn has_unique_names(list: &str) -> bool {
+    let is_section = !list.contains(['.', '[']) && list != MERGE_KEY;
+    is_section
+        || list == "containerd.registries"
+        || list.starts_with("units[") && list.ends_with(".dropins")
 }
 
 fn drop_duplicate_keys(entries: &mut Vec<(String, Node)>, path: &str, flaws: &mut Vec<Flaw>) {
@@ -139,8 +146,9 @@ fn overlay(base: &mut Node, later: Node, depth: usize) {
         (Value::List(items), Value::List(later))
             if depth == 1 || later.iter().any(|item| name_of(item).is_some()) =>
         {
-            // In `packages` and `modules`, an item may be just its name.
-            let identity = |item: &Node| name_of(item).or_else(|| item.text().map(String::from));
+            // In `packages` and `modules`, an item may be just its name, or `name=version`.
+            let bare_name = |item: &Node| item.text()?.split('=').next().map(String::from);
+            let identity = |item: &Node| name_of(item).or_else(|| bare_name(item));
             let places: HashMap<_, _> = (items.iter().enumerate())
                 .filter_map(|(index, item)| Some((identity(item)?, index)))
                 .collect();

@@ -8,9 +8,11 @@ mod text;
 mod tree;
 pub mod yaml;
 
+use std::collections::BTreeSet;
+
 use serde::de::DeserializeOwned;
 
-use super::problems::{Findings, Problem, Problems};
+use super::problems::{Findings, Problem, Problems, Step};
 use tree::{Node, Value};
 
 /// The most config there may be, after decompression and alias expansion.
@@ -38,6 +40,25 @@ impl Origins {
             Problem::new(self.names.get(origin.document), origin.line, path, message)
         };
         findings.into_iter().map(locate).collect()
+    }
+
+    /// Whether a value at or below `path` was left out as wrong. It is not reported again as missing.
+    fn lost_something_at(&self, path: &[Step], flawed: &BTreeSet<String>) -> bool {
+        // Two files may each have a `files[0]`, so the text of a path is not enough.
+        if let [_, Step::Index(_), ..] = path
+            && !self.tree.locate(&path[..2]).0.incomplete
+        {
+            return false;
+        }
+        let (_, shown) = self.tree.locate(path);
+        let any_starts_with = |prefix: String| {
+            let next = flawed.range(prefix.clone()..).next();
+            next.is_some_and(|flaw| flaw.starts_with(&prefix))
+        };
+        !path.is_empty()
+            && (flawed.contains(&shown)
+                || any_starts_with(format!("{shown}."))
+                || any_starts_with(format!("{shown}[")))
     }
 }
 
@@ -90,10 +111,14 @@ pub fn read<T: DeserializeOwned>(
             Problem::new(name, flaw.origin.line, flaw.path, flaw.message)
         })
         .collect();
-    // A value that was left out as wrong must not be reported again as missing.
-    let fresh: Vec<_> = (origins.locate(findings).into_iter())
-        .filter(|finding| !problems.iter().any(|flaw| flaw.explains(finding)))
-        .collect();
+    let flawed: BTreeSet<_> = problems.iter().map(|flaw| flaw.path.clone()).collect();
+    let mut fresh = Findings::default();
+    for (path, message) in findings {
+        if !origins.lost_something_at(&path, &flawed) {
+            fresh.add(path, message);
+        }
+    }
+    let fresh = origins.locate(fresh);
     problems.extend(fresh);
     match value {
         Some(value) if problems.is_empty() => Ok((value, origins)),
@@ -118,3 +143,7 @@ impl Unreadable {
 const TOO_LARGE: &str =
     "the config is over the size limit of 16 MiB, after decompression and alias expansion";
 const TOO_DEEP: &str = "the config is over the nesting limit of 64 levels deep";
+
+/// Text copied from a web page has these, and they look like the spaces that YAML needs.
+const NO_BREAK_SPACE: char = '\u{a0}';
+const NO_BREAK_HINT: &str = "; replace a no-break space there with a plain one";

@@ -9,6 +9,8 @@ pub(super) struct Origin {
     pub line: usize,
     /// A list item's place in its own file, which merging may change.
     pub position: usize,
+    /// Whether something below it was left out as wrong.
+    pub incomplete: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -81,6 +83,7 @@ impl Node {
 
     /// Removes the value at `path`. Returns whether there was one.
     pub fn remove(&mut self, path: &[Step]) -> bool {
+        self.origin.incomplete = true;
         match (path, &mut self.value) {
             ([Step::Key(key), rest @ ..], Value::Map(entries)) => {
                 match entries.iter().position(|(name, _)| name == key) {

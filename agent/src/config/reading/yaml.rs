@@ -5,7 +5,9 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::tree::{Meaning, Node, Origin, Value};
-use super::{DEPTH_LIMIT, SIZE_LIMIT, TOO_DEEP, TOO_LARGE, Unreadable, guard};
+use super::{
+    DEPTH_LIMIT, NO_BREAK_HINT, NO_BREAK_SPACE, SIZE_LIMIT, TOO_DEEP, TOO_LARGE, Unreadable, guard,
+};
 
 /// Values cost more memory than their text, so tiny ones are limited by number too.
 const VALUE_LIMIT: usize = 4_000_000;
@@ -108,11 +110,16 @@ fn parse_json(file: &mut File) -> Result<Vec<Node>, Unreadable> {
 
 fn parse_yaml(file: &mut File) -> Result<Vec<Node>, Unreadable> {
     guard::check(file.text)?;
+    let text = file.text;
     let unreadable = |error: serde_yaml::Error| {
         let line = error.location().map_or(0, |location| location.line());
         match error.to_string() {
             cause if cause.starts_with("repetition limit") => Unreadable::new(line, TOO_LARGE),
-            cause => Unreadable::new(line, format!("not valid YAML: {cause}")),
+            // The parser's message would quote the value, which may be a secret.
+            cause if cause.contains("invalid value: string") => {
+                Unreadable::new(line, "a value does not fit its `!!tag`")
+            }
+            cause => Unreadable::new(line, format!("not valid YAML: {cause}{}", hint(text, line))),
         }
     };
     let mut nodes = Vec::new();
@@ -128,6 +135,18 @@ fn parse_yaml(file: &mut File) -> Result<Vec<Node>, Unreadable> {
         }
     }
     Ok(nodes)
+}
+
+/// The likely cause of a syntax error, where that is hard to see. It may lie on the line before.
+fn hint(text: &str, line: usize) -> &'static str {
+    let hint_for = |line: &str| match line.trim_start_matches(' ') {
+        rest if rest.starts_with('\t') => Some("; indent with spaces, not tabs"),
+        rest if rest.starts_with("```") => Some("; remove the Markdown fence around the config"),
+        rest if rest.contains(NO_BREAK_SPACE) => Some(NO_BREAK_HINT),
+        _ => None,
+    };
+    let mut near = text.lines().skip(line.saturating_sub(2)).take(2);
+    near.find_map(hint_for).unwrap_or_default()
 }
 
 fn has_typed_scalar(node: &Node) -> bool {
@@ -204,7 +223,7 @@ impl<'de> Build<'_, 'de> {
         let origin = Origin {
             document: self.file.document,
             line,
-            position: 0,
+            ..Origin::default()
         };
         let node = Node { value, origin };
         self.file.charge(node.text().map_or(0, str::len))?;
