@@ -170,6 +170,16 @@ fn later_configs_win_while_maps_and_named_items_merge() {
 }
 
 #[test]
+fn a_later_config_can_pin_another_version_of_a_package() {
+    let node = Node::new();
+    node.configure("packages: [jq=1.6, ethtool]");
+    node.save("later.yaml", "packages: [jq=1.7]");
+    let ran = node.run("plan --json --config node.yaml --config later.yaml");
+    let expected = serde_json::json!(["package:jq", "package:ethtool"]);
+    assert_eq!(ran.exits(0).json()["deferred"], expected);
+}
+
+#[test]
 fn text_that_looks_like_a_number_keeps_its_spelling() {
     for text in ["1.30", "0755", "1e3", "0x1F", "True", "no"] {
         let node = Node::new();

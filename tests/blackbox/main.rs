@@ -1,7 +1,18 @@
 //! Tests of the binary from outside. They need neither root nor any installed program, work under
 //! `--root`, and talk only to servers of their own on loopback.
 
+mod archives;
 mod clouds;
 mod config_forms;
+mod converging;
+mod describing;
 mod downloads;
+mod examples;
+mod locking;
+mod properties;
+mod pruning;
+mod refusals;
+mod secrets;
+mod stored_state;
 mod support;
+mod worker;

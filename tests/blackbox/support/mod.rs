@@ -3,8 +3,10 @@
 mod node;
 mod reply;
 mod server;
+mod tarball;
 
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
@@ -12,6 +14,16 @@ use sha2::{Digest, Sha256};
 pub use node::{HEADER, Node, Ran};
 pub use reply::Reply;
 pub use server::{DeafPort, Server};
+pub use tarball::Tarball;
+
+/// A path in the project's own source.
+pub fn in_project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
 
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))

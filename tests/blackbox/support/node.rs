@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -45,6 +45,20 @@ impl Node {
         self
     }
 
+    /// Puts a file on the node, as someone other than nodeboot would.
+    pub fn put(&self, path: &str, content: impl AsRef<[u8]>) {
+        self.save(&format!("root{path}"), content);
+    }
+
+    pub fn link(&self, path: &str, target: impl AsRef<Path>) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(target, self.path(path)).unwrap();
+    }
+
+    pub fn chmod(&self, path: &str, mode: u32) {
+        fs::set_permissions(self.path(path), fs::Permissions::from_mode(mode)).unwrap();
+    }
+
     #[track_caller]
     pub fn read(&self, path: &str) -> String {
         fs::read_to_string(self.path(path)).expect(path)
@@ -62,6 +76,11 @@ impl Node {
             !is_ours("/var/lib/nodeboot") && !is_ours("/var/cache/nodeboot")
         });
         tree
+    }
+
+    /// The paths of [`Self::tree`].
+    pub fn paths(&self) -> Vec<String> {
+        self.tree().into_keys().collect()
     }
 
     pub fn whole_tree(&self) -> BTreeMap<String, String> {
@@ -131,6 +150,12 @@ impl Node {
     #[track_caller]
     pub fn apply(&self, sections: &str) -> Ran {
         self.configure(sections).run("apply --json").exits(0)
+    }
+
+    /// Checks that the default config has nothing left to do.
+    #[track_caller]
+    pub fn assert_converged(&self) {
+        assert_eq!(self.run("apply --json").exits(0).changes(), [""; 0]);
     }
 }
 

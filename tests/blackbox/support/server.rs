@@ -127,6 +127,13 @@ impl Server {
         self.script(path, [Reply::ok(body)])
     }
 
+    /// Serves `content`, and returns an item of `assets` for it. `rest` is its other keys.
+    pub fn asset(&self, name: &str, content: impl AsRef<[u8]>, rest: &str) -> String {
+        let hash = super::sha256(&content);
+        let url = self.serve(&format!("/{hash}"), content);
+        format!("{{name: {name}, urls: ['{url}'], sha256: '{hash}', {rest}}}")
+    }
+
     /// Gives these replies in turn, and the last from then on. Other paths get 404.
     pub fn script(&self, path: &str, replies: impl IntoIterator<Item = Reply>) -> String {
         let mut script = self.script.lock().unwrap();

@@ -1,0 +1,101 @@
+//! Laws that hold for any history of configs. Few names make for many collisions.
+
+use fastrand::Rng;
+
+use crate::support::{Node, Server, Tarball};
+
+/// `NODEBOOT_TEST_SEEDS=1000` looks further.
+fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("NODEBOOT_TEST_SEEDS").map_or(12, |count| count.parse().unwrap())
+}
+
+fn name(random: &mut Rng) -> &'static str {
+    ["a", "b"][random.usize(..2)]
+}
+
+/// Takes a path that neither holds nor lies below one that is `taken`.
+fn free_path(random: &mut Rng, top: &str, taken: &mut Vec<String>) -> Option<String> {
+    let depth = random.usize(1..=2);
+    let path = (0..depth).fold(top.to_owned(), |path, _| format!("{path}/{}", name(random)));
+    let is_free = (taken.iter()).all(|other| !other.starts_with(&path) && !path.starts_with(other));
+    is_free.then(|| taken.push(path.clone())).map(|()| path)
+}
+
+fn archive(random: &mut Rng) -> Vec<u8> {
+    let (mut archive, mut taken) = (Tarball::default(), Vec::new());
+    for _ in 0..3 {
+        if let Some(path) = free_path(random, ".", &mut taken) {
+            archive = match random.u8(..4) {
+                0 => archive.folder(&path),
+                1 => archive.symlink(&path, "/theirs"),
+                _ => archive.file(&path, name(random)),
+            };
+        }
+    }
+    archive.finish()
+}
+
+fn config(random: &mut Rng, server: &Server) -> String {
+    let (mut files, mut assets, mut taken) = (Vec::new(), Vec::new(), Vec::new());
+    let mut names = ["w", "x", "y", "z"];
+    random.shuffle(&mut names);
+    for asset in &names[random.usize(..3)..] {
+        let Some(path) = free_path(random, "/top", &mut taken) else {
+            continue;
+        };
+        let (content, mode) = (name(random), ["0644", "0644", "0755"][random.usize(..3)]);
+        let (install, extract) = (
+            format!("install: {{path: {path}, mode: {mode}}}"),
+            format!("extract: {{to: {path}}}"),
+        );
+        match random.u8(..7) {
+            0 => files.push(format!("{{path: {path}, directory: true}}")),
+            1 => files.push(format!("{{path: {path}, link: /theirs}}")),
+            2 | 3 => files.push(format!(
+                "{{path: {path}, content: {content}, mode: {mode}}}"
+            )),
+            4 => assets.push(server.asset(asset, content, &install)),
+            _ => assets.push(server.asset(asset, archive(random), &extract)),
+        }
+    }
+    let unit = format!(
+        r#"{{name: {}.service, enabled: true, restartOn: [/top/a], content: "[Install]\nWantedBy={}.target"}}"#,
+        name(random),
+        name(random)
+    );
+    let unit = if random.bool() { &unit } else { "" };
+    let (files, assets) = (files.join(", "), assets.join(", "));
+    format!("files: [{files}]\nassets: [{assets}]\nunits: [{unit}]\n")
+}
+
+/// With files of its own, where links lead and where a unit may go.
+fn used_node() -> Node {
+    let node = Node::new();
+    node.put("/theirs/a", "theirs");
+    node.put("/etc/systemd/system/a.service", "theirs");
+    node
+}
+
+#[test]
+fn plan_predicts_apply_twice_equals_once_and_history_leaves_no_trace() {
+    let server = Server::http();
+    for seed in seeds() {
+        let (mut random, node) = (Rng::with_seed(seed), used_node());
+        let mut history = format!("seed {seed}");
+        for _ in 0..4 {
+            let config = config(&mut random, &server);
+            history += &format!("\n---\n{config}");
+            let planned = node.configure(&config).run("plan --json");
+            let applied = node.run("apply --json");
+            assert_eq!(applied.code, Some(0), "{history}{}", applied.stderr);
+            assert_eq!(planned.changes(), applied.changes(), "{history}");
+
+            let fresh = used_node();
+            fresh.apply(&config);
+            assert_eq!(node.tree(), fresh.tree(), "{history}");
+            assert_eq!(node.run("apply --json").changes(), [""; 0], "{history}");
+        }
+        node.apply("");
+        assert_eq!(node.tree(), used_node().tree(), "{history}");
+    }
+}

@@ -1,0 +1,203 @@
+//! What a Kubernetes worker's config becomes, and which mistakes are caught before it starts.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::support::{Node, Server};
+
+const TOKEN: &str = "abcdef.0123456789abcdef";
+const CA: &str = "/etc/kubernetes/pki/ca.crt";
+
+/// A node with its programs in place. `later` is merged over its config.
+fn worker(later: &str) -> Node {
+    let node = Node::new();
+    node.configure(&format!(
+        "versions: {{kubernetes: 1.34.3, containerd: 2.1.7}}\n\
+         kubelet: {{binary: /bin/kubelet}}\ncontainerd: {{binary: /bin/containerd}}\n---\n{later}"
+    ));
+    node
+}
+
+fn applied(later: &str) -> Node {
+    let node = worker(later);
+    node.run("apply").exits(0);
+    node
+}
+
+fn cluster(endpoint: &str, ca: &str) -> String {
+    format!("cluster: {{endpoint: '{endpoint}', token: {TOKEN}, ca: {{{ca}}}}}\n")
+}
+
+fn kubelet_config(node: &Node) -> Value {
+    serde_yaml::from_str(&node.read("/var/lib/kubelet/config.yaml")).unwrap()
+}
+
+fn containerd_config(node: &Node) -> Value {
+    toml::from_str(&node.read("/etc/containerd/config.toml")).unwrap()
+}
+
+/// All of a unit's drop-ins.
+fn dropins(node: &Node, unit: &str) -> String {
+    let mut tree = node.tree();
+    tree.retain(|path, _| path.starts_with(&format!("/etc/systemd/system/{unit}.service.d/")));
+    tree.into_values().collect()
+}
+
+#[test]
+fn a_worker_is_closed_to_strangers_and_keeps_its_token_private() {
+    let (_, ca) = Server::https();
+    let inline = format!("certificate: {}", BASE64_STANDARD.encode(&ca));
+    let node = worker(&cluster("https://[::1]:6443", &inline));
+    node.run("plan").exits(0).never_says(TOKEN);
+    node.run("apply --verbose").exits(0).never_says(TOKEN);
+    node.assert_converged();
+    assert_eq!(node.read(CA), ca);
+    let kubelet = kubelet_config(&node);
+    assert_eq!(kubelet["authentication"]["anonymous"]["enabled"], false);
+    assert_eq!(kubelet["authorization"]["mode"], "Webhook");
+    assert_eq!(kubelet["readOnlyPort"], 0);
+    let mut holders = node
+        .whole_tree()
+        .into_values()
+        .filter(|v| v.contains(TOKEN));
+    let kubeconfig = holders.next().unwrap();
+    assert!(kubeconfig.starts_with("file 0600") && kubeconfig.contains("https://[::1]:6443"));
+    assert_eq!(holders.next(), None);
+}
+
+#[test]
+fn under_root_a_pinned_ca_is_left_for_the_running_machine() {
+    let (server, _) = Server::https();
+    let node = worker(&cluster(
+        &server.url(""),
+        &format!("sha256: {}", "a".repeat(64)),
+    ));
+    let report = node.run("apply --json").exits(0).json();
+    assert_eq!(report["deferred"], json!([format!("certificate:{CA}")]));
+    assert!(!node.has(CA) && server.requests().is_empty());
+}
+
+#[test]
+fn a_name_may_repeat_in_settings_that_pass_through() {
+    let node = applied("kubelet: {config: {items: [{name: a, n: 1}, {name: a, n: 2}]}}");
+    assert_eq!(kubelet_config(&node)["items"][1]["n"], 2);
+}
+
+#[test]
+fn any_kubelet_setting_passes_through_and_merges_with_the_defaults() {
+    let node = applied(
+        "kubelet: {config: {futureOption: [1, 'no'], evictionHard: {nodefs.available: 3%}}}\n\
+         node: {taints: ['a=b:NoExecute']}",
+    );
+    let kubelet = kubelet_config(&node);
+    assert_eq!(kubelet["futureOption"], json!([1, "no"]));
+    assert_eq!(kubelet["evictionHard"]["nodefs.available"], "3%");
+    assert_eq!(kubelet["evictionHard"]["imagefs.available"], "15%");
+    let taint = json!([{"key": "a", "value": "b", "effect": "NoExecute"}]);
+    assert_eq!(kubelet["registerWithTaints"], taint);
+}
+
+#[test]
+fn flags_labels_name_and_addresses_reach_kubelet_as_plain_text() {
+    let node = applied(
+        "kubelet: {flags: {v: 2, odd: 'a \"b\" 100% $HOME'}}\n\
+         node: {name: n1, addresses: [192.0.2.1, '2001:db8::1'], labels: {a: 1.30, b: c}}",
+    );
+    let unit = dropins(&node, "kubelet");
+    for flag in [
+        "--v=2",
+        r#""--odd=a \"b\" 100%% $$HOME""#,
+        "--hostname-override=n1",
+        "--node-ip=192.0.2.1,2001:db8::1",
+        "--node-labels=a=1.30,b=c",
+    ] {
+        assert!(unit.contains(flag), "{flag} is not in {unit}");
+    }
+}
+
+#[test]
+fn a_flag_is_refused_from_the_version_that_removed_it() {
+    let flag = "kubelet: {flags: {pod-infra-container-image: pause}}\n";
+    worker(flag).run("validate").exits(0);
+    let node = worker(&format!("{flag}versions: {{kubernetes: 1.35.0}}"));
+    (node.run("apply").exits(2)).says(
+        "node.yaml:7: kubelet.flags.pod-infra-container-image: kubelet lost this flag in 1.35",
+    );
+    assert!(node.whole_tree().is_empty());
+}
+
+#[test]
+fn a_containerd_fragment_is_used_by_its_own_version_and_refused_by_the_other() {
+    let (old, new) = ("io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images");
+    for (plugin, fits, misfits) in [(old, "1.7.24", "2.1.7"), (new, "2.1.7", "1.7.24")] {
+        let map = format!("{{plugins: {{{plugin}: {{max_concurrent_downloads: 9}}}}}}");
+        let text = format!("'plugins.\"{plugin}\".max_concurrent_downloads = 9'");
+        for fragment in [map, text] {
+            let with =
+                |v| format!("containerd: {{config: {fragment}}}\nversions: {{containerd: {v}}}");
+            let config = containerd_config(&applied(&with(fits)));
+            assert_eq!(config["plugins"][plugin]["max_concurrent_downloads"], 9);
+            let ran = worker(&with(misfits)).run("apply");
+            ran.exits(2)
+                .says("containerd.config")
+                .says("would ignore it");
+        }
+    }
+    let ran = worker("containerd: {config: {version: 2}}").run("apply");
+    ran.exits(2).says("written for config version 2");
+}
+
+#[test]
+fn kubelet_and_containerd_share_the_hosts_cgroup_driver() {
+    for driver in ["systemd", "cgroupfs"] {
+        let node = worker("");
+        node.save("facts", format!("cgroupDriver: {driver}"));
+        node.run("apply --facts facts").exits(0);
+        assert_eq!(kubelet_config(&node)["cgroupDriver"], driver);
+        let runtime = &containerd_config(&node)["plugins"]["io.containerd.cri.v1.runtime"];
+        let options = &runtime["containerd"]["runtimes"]["runc"]["options"];
+        assert_eq!(options["SystemdCgroup"], driver == "systemd");
+    }
+}
+
+#[test]
+fn a_loopback_resolv_conf_gives_way_to_the_real_upstreams_or_is_refused() {
+    let (node, upstreams) = (worker(""), "/run/systemd/resolve/resolv.conf");
+    node.put(
+        "/etc/resolv.conf",
+        "nameserver 127.0.0.53\nnameserver ::1\n",
+    );
+    node.run("apply")
+        .exits(2)
+        .says("only loopback name servers");
+    node.put(upstreams, "nameserver 192.0.2.53\n");
+    node.run("apply").exits(0);
+    assert_eq!(kubelet_config(&node)["resolvConf"], upstreams);
+}
+
+#[test]
+fn the_proxy_reaches_apt_containerd_and_kubelet_but_not_metadata_or_the_cluster() {
+    let node = applied("proxy: {http: 'http://127.0.0.1:1', noProxy: [.corp]}");
+    for unit in ["containerd", "kubelet"] {
+        assert!(dropins(&node, unit).contains("EnvironmentFile=/etc/nodeboot/proxy.env"));
+    }
+    let apt = node.read("/etc/apt/apt.conf.d/90nodeboot-proxy");
+    assert!(apt.contains("Acquire::https::Proxy \"http://127.0.0.1:1/\";"));
+    let environment = node.read("/etc/nodeboot/proxy.env");
+    let direct = environment
+        .lines()
+        .find(|line| line.starts_with("NO_PROXY="));
+    for range in ["169.254.0.0/16", "10.96.0.0/12", ".cluster.local", ".corp"] {
+        assert!(direct.unwrap().contains(range), "{range}");
+    }
+}
+
+#[test]
+fn a_config_that_loses_its_kubernetes_sections_leaves_the_whole_node_in_place() {
+    let node = applied("network: {bridge: {podCidrs: [10.244.1.0/24]}}");
+    let before = node.tree();
+    node.apply("").says("no longer has kubelet");
+    assert_eq!(node.tree(), before);
+    node.run("apply --prune").exits(0);
+    assert!(node.tree().is_empty());
+}
