@@ -187,6 +187,22 @@ fn a_file_survives_passing_from_one_resource_to_another() {
 }
 
 #[test]
+fn what_lies_behind_a_dropped_link_is_not_in_the_way() {
+    let (node, server) = (Node::new(), Server::http());
+    node.put("/theirs/a", "theirs");
+    node.apply("files: [{path: /top, link: /theirs}]");
+    let kit = Tarball::default().file("b", "ours").finish();
+    node.apply(&format!(
+        "assets: [{}]",
+        server.asset("kit", kit, "extract: {to: /top/a}")
+    ));
+    assert_eq!(
+        node.paths(),
+        ["/theirs", "/theirs/a", "/top", "/top/a", "/top/a/b"]
+    );
+}
+
+#[test]
 fn a_unit_stays_enabled_when_its_link_is_no_longer_spelled_out() {
     let node = Node::new();
     let link = "/etc/systemd/system/b.target.wants/a.service";

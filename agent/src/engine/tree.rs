@@ -53,27 +53,32 @@ pub fn real_path(run: &Run, path: &AbsolutePath, is_folder: bool) -> Result<Path
 
 /// Refuses a path that something of the machine's own stands in the way of.
 pub fn check_fillable(run: &Run, path: &AbsolutePath, is_folder: bool) -> Result<()> {
+    // A folder in `files` replaces a file, but the folder that an archive goes to does not.
+    let is_archive = is_folder && run.resources.at(path).is_none();
     let is_ours = |path: &AbsolutePath| {
         let state = run.ledger.state();
         state.folders.contains(path) || state.paths.contains_key(path)
     };
-    match real_path(run, path, is_folder)?.symlink_metadata() {
-        Ok(found) if found.is_dir() && !is_folder && !is_ours(path) => bail!(is_a_folder(path)),
-        Ok(found) if !found.is_dir() && !found.is_file() && !found.is_symlink() => {
-            bail!(is_special(path))
-        }
+    let is_replaced = |path: &AbsolutePath| is_ours(path) || run.resources.at(path).is_some();
+    let real = real_path(run, path, is_folder)?;
+    let obstacle = match real.symlink_metadata() {
+        Ok(found) if found.is_dir() && !is_folder && !is_ours(path) => is_a_folder(path),
+        Ok(found) if found.is_file() && is_archive && !is_replaced(path) => is_no_folder(path),
+        Ok(found) if !found.is_dir() && !found.is_file() && !found.is_symlink() => is_special(path),
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
-            let is_replaced = |above: AbsolutePath| {
-                is_ours(&above) && !run.root.follow(&above).is_ok_and(|real| real.is_dir())
-                    || run.resources.at(&above).is_some()
-            };
             let exists = |above: &AbsolutePath| run.root.follow(above).is_ok_and(|p| p.exists());
-            match path.ancestors().find(exists) {
-                Some(file) if !path.ancestors().any(is_replaced) => bail!(is_no_folder(&file)),
-                _ => Ok(()),
-            }
+            is_no_folder(&path.ancestors().find(exists).unwrap_or(path.clone()))
         }
-        _ => Ok(()),
+        _ => return Ok(()),
+    };
+    // What is seen through a file or link of ours may be gone by the time that it matters.
+    let is_real_folder = |above: &AbsolutePath| {
+        let found = run.root.locate(above).and_then(|real| fs::inspect(&real));
+        found.is_ok_and(|found| found.is_some_and(|found| found.is_dir()))
+    };
+    match (path.ancestors()).any(|above| is_replaced(&above) && !is_real_folder(&above)) {
+        true => Ok(()),
+        false => bail!(obstacle),
     }
 }
 
@@ -81,7 +86,7 @@ fn is_a_folder(path: &AbsolutePath) -> String {
     format!("{path} is a folder; move it away, or choose another path")
 }
 
-pub fn is_no_folder(path: &AbsolutePath) -> String {
+fn is_no_folder(path: &AbsolutePath) -> String {
     format!("{path} is not a folder; move it away, or choose another path")
 }
 

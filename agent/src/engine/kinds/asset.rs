@@ -55,16 +55,8 @@ pub fn paths(run: &Run, id: &ResourceId, asset: &Asset) -> Vec<(AbsolutePath, bo
 pub fn observe(run: &Run, resource: &Resource, asset: &Asset) -> Result<Verdict> {
     let verdict = compare(run, resource, asset)?;
     if verdict.is_change() {
-        let target = asset.placement.path();
         let is_archive = matches!(asset.placement, Placement::Archive(_));
-        tree::check_fillable(run, target, is_archive)?;
-        let is_ours = run.ledger.state().paths.contains_key(target);
-        if is_archive && !is_ours && run.resources.at(target).is_none() {
-            ensure!(
-                !run.root.follow(target)?.is_file(),
-                tree::is_no_folder(target)
-            );
-        }
+        tree::check_fillable(run, asset.placement.path(), is_archive)?;
     }
     Ok(verdict)
 }
