@@ -215,11 +215,12 @@ fn an_archive_over_16_gib_is_refused_before_it_is_unpacked() {
 fn an_archive_of_over_a_million_entries_is_refused() {
     let thousand = Tarball::default().folder("./").unfinished().repeat(1000);
     let thousand = zstd::encode_all(&thousand[..], 1).unwrap();
-    assert_refused(
-        &Node::new(),
-        thousand.repeat(1001),
-        "limit of 1,000,000 entries",
-    );
+    let (node, server) = (Node::new(), Server::http());
+    configure(&node, &server, thousand.repeat(1001), "");
+    // A debug build on a busy machine takes minutes over this many headers.
+    let ran = node.run("apply --timeout 1h");
+    ran.exits(1).says("limit of 1,000,000 entries");
+    assert!(node.tree().is_empty());
 }
 
 #[test]
