@@ -5,6 +5,7 @@ mod cgroup2;
 mod guests;
 mod kernel;
 mod stores;
+mod single;
 mod sysctls;
 mod units;
 mod upstream;
@@ -57,6 +58,9 @@ pub const SCENARIOS: &[Scenario] = &[
     core("units", units::run, "Units start, restart once, fail, queue and are pruned under a real systemd"),
     core("apt", apt::run, "Packages install despite a held lock, a torn install and bad repositories"),
     core("sysctls", sysctls::run, "Kernel parameters are read back, persist, and report overrides"),
+    core("options", single::options::run, "One dual-stack member with its own CA, audit, admission, OIDC, manifests, tokens and key rotation"),
+    extended("ipv6", single::ipv6::run, "A cluster without IPv4, with an outside etcd, load balancer and cloud controller"),
+    extended("ipvs", single::ipvs::run, "kube-proxy in IPVS mode on a VM, and turned off"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
     extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),
