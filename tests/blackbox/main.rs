@@ -6,6 +6,7 @@ mod clouds;
 mod config_forms;
 mod converging;
 mod describing;
+mod control_plane;
 mod downloads;
 mod examples;
 mod locking;

@@ -1,0 +1,278 @@
+//! `init`, and a member as it is rendered from what `init` wrote.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
+use x509_parser::prelude::*;
+
+use crate::support::{Node, Ran, Server, sha256};
+
+const FACTS: &str = "{hostname: m1, addresses: [10.0.0.1]}";
+
+fn init(node: &Node, flags: &str) -> Ran {
+    node.run(&format!("init --name demo.test --out cluster {flags}"))
+}
+
+fn files_in(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = std::fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    (paths
+        .filter(|path| path.is_file())
+        .map(|path| (path.clone(), std::fs::read(path).unwrap())))
+    .collect()
+}
+
+fn yaml(text: &str) -> Value {
+    serde_yaml::from_str(text).unwrap()
+}
+
+fn written(node: &Node, name: &str) -> String {
+    std::fs::read_to_string(node.beside("cluster").join(name)).unwrap()
+}
+
+/// The member `a`, with stand-ins for its programs.
+struct Member {
+    node: Node,
+    _mirror: Server,
+}
+
+impl Member {
+    fn new(sections: &str) -> Self {
+        let (node, mirror) = (Node::new(), Server::http());
+        init(&node, "--control-plane a=10.0.0.1").exits(0);
+        std::fs::create_dir_all(node.path("/etc/nodeboot")).unwrap();
+        std::fs::rename(
+            node.beside("cluster/secrets"),
+            node.path("/etc/nodeboot/secrets"),
+        )
+        .unwrap();
+        let (url, hash) = (mirror.serve("/program", "program"), sha256("program"));
+        let asset = |name: &str, version: &str| {
+            format!(
+                "- {{name: {name}, {version} urls: [{url}], sha256: {hash}, install: {{path: /usr/local/bin/{name}}}}}\n"
+            )
+        };
+        let assets = [
+            asset("kubelet", ""),
+            asset("etcd", ""),
+            asset("containerd", "version: 2.1.7,"),
+            asset("nodeboot", ""),
+        ];
+        node.configure(&format!("assets:\n{}{sections}", assets.concat()));
+        node.save("facts.yaml", FACTS);
+        Self {
+            node,
+            _mirror: mirror,
+        }
+    }
+
+    fn apply(&self) -> Ran {
+        self.node
+            .run("apply --json --facts facts.yaml --config cluster/a.yaml --config node.yaml")
+    }
+
+    fn pod(&self, name: &str) -> Value {
+        yaml(
+            &self
+                .node
+                .read(&format!("/etc/kubernetes/manifests/{name}.yaml")),
+        )
+    }
+
+    fn has_flag(&self, pod: &str, flag: &str) -> bool {
+        let command = &self.pod(pod)["spec"]["containers"][0]["command"];
+        command.as_array().unwrap().contains(&flag.into())
+    }
+}
+
+#[test]
+fn init_writes_valid_configs_and_private_keys() {
+    let node = Node::new();
+    init(&node, "--control-plane a=10.0.0.1,b=b.example,c")
+        .exits(0)
+        .never_says("PRIVATE");
+    for name in ["a", "b", "c", "worker"] {
+        node.run(&format!("validate --config cluster/{name}.yaml"))
+            .exits(0);
+        assert!(!written(&node, &format!("{name}.yaml")).contains("BEGIN"));
+    }
+    let secrets = node.beside("cluster/secrets");
+    let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(mode(&secrets), 0o700);
+    assert_eq!(
+        Vec::from_iter(files_in(&secrets).keys().map(|path| mode(path))),
+        [0o600; 9]
+    );
+    let worker = yaml(&written(&node, "worker.yaml"));
+    assert_eq!(worker["discovery"]["seeds"], yaml("[10.0.0.1, b.example]"));
+    assert!(worker["controlPlane"].is_null());
+}
+
+#[test]
+fn init_never_overwrites_keys() {
+    let node = Node::new();
+    init(&node, "--control-plane a").exits(0);
+    let keys = files_in(&node.beside("cluster/secrets"));
+    let pin = yaml(&written(&node, "worker.yaml"))["cluster"]["ca"].clone();
+    init(&node, "--control-plane a")
+        .exits(2)
+        .says("a.yaml exists");
+    for path in files_in(&node.beside("cluster")).keys() {
+        std::fs::remove_file(path).unwrap();
+    }
+    init(&node, "--control-plane a").exits(0);
+    assert_eq!(files_in(&node.beside("cluster/secrets")), keys);
+    assert_eq!(yaml(&written(&node, "worker.yaml"))["cluster"]["ca"], pin);
+}
+
+#[test]
+fn init_with_bad_flags_writes_nothing() {
+    let node = Node::new();
+    node.save("not-pem", "text");
+    for flags in [
+        "--control-plane a,a",
+        "--control-plane ../a",
+        "--control-plane worker",
+        "--control-plane a=10.0.0.256",
+        "--control-plane a --kubernetes 1.20.0",
+        "--control-plane a --pod-cidr 10.96.0.0/16",
+        "--control-plane a --ca-cert not-pem --ca-key not-pem",
+    ] {
+        init(&node, flags).exits(2);
+        assert!(!node.beside("cluster").exists(), "{flags}");
+    }
+}
+
+#[test]
+fn kubeconfig_holds_a_short_lived_administrator() {
+    let node = Node::new();
+    init(&node, "--control-plane a").exits(0);
+    let printed = node
+        .run("kubeconfig --secrets cluster/secrets --ttl 1h --user oncall --json")
+        .exits(0)
+        .json();
+    let user = &yaml(printed["kubeconfig"].as_str().unwrap())["users"][0]["user"];
+    let pem = BASE64_STANDARD
+        .decode(user["client-certificate-data"].as_str().unwrap())
+        .unwrap();
+    let (_, pem) = parse_x509_pem(&pem).unwrap();
+    let certificate = pem.parse_x509().unwrap();
+    assert_eq!(
+        certificate.subject().to_string(),
+        "O=system:masters, CN=oncall"
+    );
+    let validity = certificate.validity();
+    // It starts five minutes early, for slow clocks.
+    assert_eq!(
+        validity.not_after.timestamp() - validity.not_before.timestamp(),
+        3900
+    );
+}
+
+#[test]
+fn a_member_is_rendered_once_and_each_pod_sees_only_its_own_keys() {
+    let member = Member::new("");
+    member.apply().exits(0).never_says("PRIVATE");
+    assert_eq!(member.apply().exits(0).changes(), [""; 0]);
+    assert!(member.has_flag("kube-apiserver", "--advertise-address=10.0.0.1"));
+    assert!(
+        member
+            .node
+            .read("/etc/kubernetes/kube-apiserver/encryption.yaml")
+            .contains("secretbox")
+    );
+    let holders: Vec<_> = member
+        .node
+        .tree()
+        .into_keys()
+        .filter(|path| path.ends_with("/ca.key"))
+        .collect();
+    assert!(
+        holders
+            .iter()
+            .all(|path| path.contains("secrets/") || path.contains("kube-controller-manager/")),
+        "{holders:?}"
+    );
+    assert_eq!(holders.len(), 2);
+}
+
+#[test]
+fn a_new_address_reissues_certificates_and_restarts_only_the_api_server() {
+    let member = Member::new("");
+    member.apply().exits(0);
+    member
+        .node
+        .save("facts.yaml", FACTS.replace("10.0.0.1", "10.0.0.9"));
+    let changes = member.apply().exits(0).changes().join("\n");
+    assert!(
+        changes.contains("kube-apiserver/serving.crt")
+            && changes.contains("manifests/kube-apiserver.yaml"),
+        "{changes}"
+    );
+    assert!(
+        !changes.contains("scheduler") && !changes.contains("controller-manager"),
+        "{changes}"
+    );
+    assert!(member.has_flag("kube-apiserver", "--advertise-address=10.0.0.9"));
+}
+
+#[test]
+fn an_empty_or_mismatched_key_is_reissued() {
+    let member = Member::new("");
+    member.apply().exits(0);
+    let other = member
+        .node
+        .read("/etc/kubernetes/kube-scheduler/client.key");
+    for damage in ["", &other] {
+        std::fs::write(
+            member
+                .node
+                .path("/etc/kubernetes/kube-apiserver/serving.key"),
+            damage,
+        )
+        .unwrap();
+        let changes = member.apply().exits(0).changes();
+        assert!(
+            changes.len() == 1 && changes[0].contains("serving.crt"),
+            "{changes:?}"
+        );
+    }
+}
+
+#[test]
+fn a_changed_file_behind_a_mount_restarts_its_pod() {
+    let sections = "files: [{path: /etc/extra/a, content: one}]\ncontrolPlane: {scheduler: {mounts: [{path: /etc/extra}]}}\n";
+    let member = Member::new(sections);
+    member.apply().exits(0);
+    let before = member.pod("kube-scheduler");
+    let config = std::fs::read_to_string(member.node.beside("node.yaml")).unwrap();
+    member
+        .node
+        .save("node.yaml", config.replace("content: one", "content: two"));
+    member.apply().exits(0);
+    assert_ne!(member.pod("kube-scheduler"), before);
+}
+
+#[test]
+fn an_own_api_certificate_is_served_by_name_and_must_match_its_key() {
+    let pair = |key| {
+        format!(
+            "controlPlane: {{apiCertificates: [{{certificate: {{from: /etc/nodeboot/secrets/etcd-ca.crt}}, key: {{from: /etc/nodeboot/secrets/{key}}}}}]}}"
+        )
+    };
+    Member::new(&pair("sa.key"))
+        .apply()
+        .exits(2)
+        .says("does not belong");
+    let member = Member::new(&pair("etcd-ca.key"));
+    member.apply().exits(0);
+    let folder = "/etc/kubernetes/kube-apiserver";
+    assert!(member.has_flag(
+        "kube-apiserver",
+        &format!("--tls-sni-cert-key={folder}/own-0.crt,{folder}/own-0.key")
+    ));
+}
