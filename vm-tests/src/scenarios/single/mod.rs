@@ -57,7 +57,7 @@ fn member_config(lab: &Lab) -> Result<Value> {
 }
 
 fn join(node: &Guest, config: &Value) -> Result<()> {
-    node.lock(config)?;
+    node.lock(&json!({"versions": config["versions"]}))?;
     node.apply(config).map(drop)
 }
 
@@ -78,8 +78,7 @@ fn admin(lab: &Lab, member: &Guest) -> Result<Kubectl> {
 
 /// Needs kube-proxy, CoreDNS, the pod network and kubelet's serving certificate.
 fn expect_service_by_name(kubectl: &Kubectl, node: &Guest) -> Result<Value> {
-    let script =
-        "until nc -w 2 -z kubernetes.default.svc.cluster.local 443; do sleep 1; done; echo reached";
+    let script = "until nc -w 2 kubernetes.default.svc.cluster.local 443 </dev/null; do sleep 1; done; echo reached";
     let pod = kubectl.run_pod("client", node, script)?;
     wait_for(
         "the pod reaches the kubernetes Service by name",

@@ -96,11 +96,11 @@ pub fn run(lab: &Lab) -> Result<()> {
         ensure!(identity.contains("oncall"), "{identity}");
         Ok(())
     })?;
-    lab.step("three steps move every Secret to a new key", || {
-        rotate(member, &kubectl, &config)
-    })?;
     lab.step("another apply changes nothing", || {
         member.apply(&config)?.expect_no_change()
+    })?;
+    lab.step("three steps move every Secret to a new key", || {
+        rotate(member, &kubectl, &config)
     })
 }
 
