@@ -4,9 +4,9 @@
 mod archives;
 mod clouds;
 mod config_forms;
+mod control_plane;
 mod converging;
 mod describing;
-mod control_plane;
 mod downloads;
 mod examples;
 mod locking;

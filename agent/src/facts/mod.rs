@@ -32,6 +32,9 @@ pub struct Facts {
     pub resolv_conf: Option<AbsolutePath>,
     /// What the cloud says, which goes before the machine's own name and addresses.
     pub cloud: Option<Instance>,
+    /// Whether this is a running machine, and not a tree under `--root`.
+    #[serde(skip)]
+    pub running: bool,
     #[serde(skip)]
     pub agent: AgentBinary,
     /// Where the daemon last saw the control plane's members.
@@ -95,6 +98,7 @@ impl Default for Facts {
             can_lower_oom_score: true,
             resolv_conf: Some(AbsolutePath::known("/etc/resolv.conf")),
             cloud: None,
+            running: false,
             agent: AgentBinary::default(),
             roster: roster::Addresses::new(),
             seat: None,
@@ -128,6 +132,7 @@ impl Facts {
         };
         let (facts, _) = config::read::<Self>(vec![discovered, file.clone()], |_, _| ())?;
         Ok(Self {
+            running: self.running,
             agent: self.agent,
             seat: self.seat,
             ..facts

@@ -40,6 +40,7 @@ pub fn gather(root: &Root) -> Result<Facts> {
     let exists = |path| Path::new(path).exists();
     Ok(Facts {
         hostname: nix::unistd::gethostname()?.into_string().ok(),
+        running: true,
         addresses: primary.addresses,
         mtu: primary.mtu,
         cgroup_version: match exists("/sys/fs/cgroup/cgroup.controllers") {

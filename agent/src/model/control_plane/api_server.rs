@@ -76,6 +76,8 @@ pub(super) fn render(member: &Member, etcd: etcd::Access, out: &mut Builder) {
             "kubelet-preferred-address-types",
             "InternalIP,ExternalIP,Hostname",
         )
+        // Otherwise open watches hold up every restart until kubelet kills it.
+        .set("shutdown-send-retry-after", true)
         .set("profiling", false);
     storage(member, etcd, &mut pod, out);
     certificates(member, &addresses, &mut pod, out);
@@ -84,6 +86,10 @@ pub(super) fn render(member: &Member, etcd: etcd::Access, out: &mut Builder) {
     audit(&plane.audit, &mut pod, out);
     if let Some(settings) = &plane.oidc {
         oidc(member, settings, &mut pod, out);
+    }
+    // Without etcd it would crash, and then sit out kubelet's backoff once etcd is there.
+    if facts.running && config.runs_etcd() && facts.seat.is_none() {
+        return;
     }
     let health = Health {
         port: API_PORT,
@@ -102,7 +108,7 @@ fn storage(member: &Member, etcd: etcd::Access, pod: &mut StaticPod, out: &mut B
         .set("etcd-cafile", etcd::CA)
         .set("etcd-certfile", format!("{}.crt", etcd::CLIENT))
         .set("etcd-keyfile", format!("{}.key", etcd::CLIENT));
-    // A new pod for each launch of etcd: it has no cache of the old data, and no backoff from waiting.
+    // A new pod for each launch of etcd, so that no cache outlives a restore.
     if let Some(seat) = &member.facts.seat {
         pod.annotations.insert("nodeboot/etcd", seat.launch());
     }
