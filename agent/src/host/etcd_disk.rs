@@ -93,8 +93,22 @@ impl EtcdDisk {
         let mut memory = self.mounted_memory()?;
         memory.known.take_if(|known| known.epoch <= lineage.epoch);
         memory.known.get_or_insert_with(|| lineage.clone());
-        memory.volume = self.is_mount_point()?.then(|| self.folder.clone());
         saved::write(&self.memory, &memory)
+    }
+
+    /// Records that the folder is a mount point, so that it is never taken for a blank disk later.
+    pub fn remember_volume(&self) -> Result<()> {
+        let memory: Memory = saved::read(&self.memory)?.unwrap_or_default();
+        if memory.volume.as_ref() == Some(&self.folder) || !self.is_mount_point()? {
+            return Ok(());
+        }
+        saved::write(
+            &self.memory,
+            &Memory {
+                volume: Some(self.folder.clone()),
+                ..memory
+            },
+        )
     }
 
     pub fn save(&self, seat: &Seat) -> Result<()> {

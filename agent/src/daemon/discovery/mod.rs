@@ -65,6 +65,9 @@ struct State {
     roster: Roster,
     /// From a member's own config. A worker takes the word of the last member that it asked.
     named: BTreeSet<String>,
+    /// Who is in etcd's member list, or `None` until that is known. A voter needs its address
+    /// even after the config has stopped naming it.
+    listed: Option<BTreeSet<String>>,
     refusals: Notice,
 }
 
@@ -85,6 +88,7 @@ impl Discovery {
             state: Mutex::new(State {
                 roster: Roster::new(saved.members),
                 named: named.unwrap_or_default(),
+                listed: Some(BTreeSet::new()),
                 refusals: Notice::default(),
             }),
             instance: saved.instance,
@@ -97,6 +101,11 @@ impl Discovery {
 
     pub fn named(&self) -> BTreeSet<String> {
         self.state().named.clone()
+    }
+
+    /// Keeps these members' addresses too, or with `None` everyone's.
+    pub fn keep(&self, listed: Option<BTreeSet<String>>) {
+        self.state().listed = listed;
     }
 
     /// The members that have been heard from lately.
@@ -193,7 +202,9 @@ impl Discovery {
     }
 
     fn settle(&self, state: &mut State, now: u64) {
-        state.roster.retain(&state.named, now);
+        if let Some(listed) = &state.listed {
+            state.roster.retain(&(&state.named | listed), now);
+        }
         let known = state.roster.last_known();
         if *self.addresses.borrow() != *known {
             self.addresses.send_replace(known.clone());

@@ -289,6 +289,21 @@ async fn the_authority_is_fetched_only_if_it_has_the_pin() {
 }
 
 #[test]
+fn a_silent_voter_keeps_its_address_after_the_config_drops_it() {
+    let node = Cluster::new().node(Some("a"), &[]);
+    node.state().roster = Roster::new([("z".into(), at(9).addresses)].into());
+    for (listed, is_kept) in [
+        (None, true),
+        (Some(["z".into()].into()), true),
+        (Some(BTreeSet::new()), false),
+    ] {
+        node.keep(listed);
+        node.publish(at(1)).unwrap();
+        assert_eq!(node.addresses.borrow().contains_key("z"), is_kept);
+    }
+}
+
+#[test]
 fn a_dead_member_leaves_dns_but_keeps_its_address_and_no_old_record_revives_it() {
     let mut roster = Roster::default();
     insert(&mut roster, record("x", 2, 100), 100);

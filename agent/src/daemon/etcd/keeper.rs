@@ -36,7 +36,13 @@ pub async fn run(site: &Site, converge: &Notify, cleared: &watch::Sender<bool>) 
     loop {
         let turn = async {
             let _lock = site.disk.lock().await?;
+            site.disk.remember_volume()?;
             let survey = site.survey().await?;
+            if let Some((list, _)) = survey.quorum() {
+                site.discovery.keep(Some(
+                    list.iter().map(|entry| entry.member.clone()).collect(),
+                ));
+            }
             patience.update(&survey.seen, start.elapsed());
             let step = decide(&survey.seen, &patience);
             let outcome = take(site, &survey, &step, &mut patience).await;

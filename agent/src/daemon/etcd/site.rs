@@ -93,6 +93,7 @@ impl Site {
             .member
             .clone()
             .context("this node is not a control-plane member")?;
+        discovery.keep(None);
         Ok(Self {
             member,
             config,
