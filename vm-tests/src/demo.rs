@@ -1,52 +1,51 @@
-//! `cargo lab demo`: nodeboot's main job, from blank guests to a pod's output.
+//! `cargo lab demo`: blank guests become a cluster, which then loses a member and heals.
 
 use anyhow::Result;
 
-use crate::agent::config_file;
-use crate::guest::container;
-use crate::kubeadm::{ControlPlane, Trust};
+use crate::cluster::{Cluster, MEMBERS, Overview, Writer};
 use crate::lab::Lab;
-use crate::payload::{Containerd, Image};
-
-/// Fills the cache, so that the steps' times are their own.
-fn prepare(lab: &Lab) -> Result<()> {
-    container::base(&lab.payload.cache)?;
-    ControlPlane::prepare(lab)?;
-    lab.payload.versions(Containerd::V2)?;
-    lab.payload.image(Image::Busybox).map(drop)
-}
+use crate::scenarios::ha;
 
 pub fn run(lab: &Lab) -> Result<()> {
     lab.step(
-        "the lab has Debian, Kubernetes, containerd and its images",
-        || prepare(lab),
+        "the lab has Debian, Kubernetes, etcd, containerd and its images",
+        || Cluster::prepare(lab),
     )?;
-    let control = lab.step("kubeadm makes a control plane", || ControlPlane::start(lab))?;
-    let kubectl = &control.kubectl;
-
-    let worker = lab.step("a blank Debian guest boots", || lab.boot("worker"))?;
-    let config = control.worker_config(lab, &worker, Containerd::V2, Trust::PinnedHash)?;
-    lab.step(
-        "nodeboot lock turns its versions into URLs and hashes",
-        || worker.lock(&config),
-    )?;
-    let report = lab.step("nodeboot apply installs and starts the node", || {
-        worker.apply(&config)
-    })?;
-    lab.step("the node is Ready", || kubectl.wait_until_ready(&worker))?;
-    lab.step("a pod runs on it", || {
-        kubectl.run_pod("hello", &worker, "echo Hello from a pod at $(hostname -i)")
-    })?;
-    lab.step("a second apply changes nothing", || {
-        worker.apply(&config)?.expect_no_change()
-    })?;
-
-    println!(
-        "\nFrom a config of {} lines, nodeboot made {} changes.",
-        config_file(&config)?.lines().count(),
-        report.changes.len()
-    );
+    let cluster = Cluster::start(lab, ha::impatient())?;
+    ha::cluster::run(lab, &cluster)?;
+    let kubectl = cluster.kubectl()?;
     println!("\n$ kubectl get nodes\n{}", kubectl.run("get nodes")?);
-    println!("\n$ kubectl logs hello\n{}", kubectl.logs("hello")?);
-    Ok(())
+    println!("\n$ kubectl logs client\n{}\n", kubectl.logs("client")?);
+
+    let writer = Writer::start(&cluster)?;
+    let members = &cluster.plane.members;
+    let leader = cluster
+        .plane
+        .member(Overview::with_voters(&members[0], &MEMBERS)?.leader()?)?;
+    let witness = &members[usize::from(leader.name() == members[0].name())];
+    let show_members = || {
+        let table = witness.run("nodeboot --cloud none etcd members")?;
+        println!("\n$ nodeboot etcd members\n{table}\n");
+        anyhow::Ok(())
+    };
+    lab.step(
+        "etcd's leader is killed and its disk is lost, and a client on the worker writes on",
+        || {
+            leader.blank_disk()?;
+            writer.wait_for_more()
+        },
+    )?;
+    show_members()?;
+    lab.step(
+        "a blank machine boots in its place, and the cluster has three voters again",
+        || {
+            leader.boot()?;
+            cluster.plane.join(leader)?;
+            Overview::with_voters(witness, &MEMBERS)
+        },
+    )?;
+    show_members()?;
+    lab.step("no acknowledged write is lost", || {
+        writer.expect_none_lost(&cluster)
+    })
 }

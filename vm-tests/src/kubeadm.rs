@@ -26,11 +26,6 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Fetches what `start` needs, if the cache lacks it.
-    pub fn prepare(lab: &Lab) -> Result<()> {
-        lab.payload.images(&images()).map(drop)
-    }
-
     pub fn start(lab: &Lab) -> Result<Self> {
         let guest = lab.boot("control")?;
         let runtime = lab.payload.runtime(Containerd::V1)?.bin;

@@ -4,6 +4,7 @@ pub mod agent;
 mod bench;
 pub mod cache;
 pub mod cli;
+pub mod cluster;
 mod demo;
 pub mod emulators;
 pub mod files;

@@ -3,6 +3,7 @@
 mod apt;
 mod cgroup2;
 mod guests;
+pub mod ha;
 mod kernel;
 mod single;
 mod stores;
@@ -61,6 +62,15 @@ pub const SCENARIOS: &[Scenario] = &[
     core("options", single::options::run, "One dual-stack member with its own CA, audit, admission, OIDC, manifests, tokens and key rotation"),
     extended("ipv6", single::ipv6::run, "A cluster without IPv4, with an outside etcd, load balancer and cloud controller"),
     extended("ipvs", single::ipvs::run, "kube-proxy in IPVS mode on a VM, and turned off"),
+    extended("ha", ha::all, "The next five, one after another on one cluster"),
+    core("cluster", ha::cluster, "Three members and a worker, booted in random order, become a working cluster"),
+    extended("failover", ha::failover, "etcd's leader loses power, and a worker has the API again within 5 s"),
+    extended("partition", ha::partition, "A member is cut off and let back, and there is never a second cluster"),
+    extended("replace", ha::replace, "A member comes back with a blank disk, and is replaced unaided"),
+    extended("readdress", ha::readdress, "One member and then all three come back at new addresses"),
+    extended("restore", ha::restore::run, "Two disks of three are lost and then all, and one command restores each time"),
+    extended("etcd", ha::etcd::run, "etcd grows to five and shrinks, and meets its quota, a late volume and a restore"),
+    extended("dns", ha::dns::run, "The responder, Knot and moto's Route 53 follow the roster"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
     extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),

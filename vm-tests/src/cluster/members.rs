@@ -1,0 +1,179 @@
+//! The machines of a control plane, and their configs.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::name_server::NameServer;
+use super::{CONTAINERD, MEMBERS, NAME};
+use crate::agent::{CONFIG_DIR, config_file};
+use crate::files;
+use crate::guest::Guest;
+use crate::kubeadm::tolerate_a_full_host;
+use crate::lab::Lab;
+use crate::payload::{Image, REGISTRY};
+use crate::process::Run;
+use crate::wait::in_parallel;
+
+/// The only seed. It leads to every member.
+const SEED: &str = "members.lab.test";
+
+pub struct ControlPlane<'a> {
+    pub(super) lab: &'a Lab,
+    /// The machines that hold the names now, in the order of [`Self::names`].
+    pub members: Vec<Guest>,
+    pub name_server: NameServer,
+    names: Vec<String>,
+    /// What `init` wrote.
+    folder: PathBuf,
+    /// What members lay over the config from `init`.
+    for_members: Value,
+}
+
+impl<'a> ControlPlane<'a> {
+    /// Members with etcd and the daemon, but without the images of Kubernetes's control plane.
+    pub fn without_kubernetes(lab: &'a Lab, names: &[&str], extra: Value) -> Result<Self> {
+        let mut plane = Self::init(lab, &[Image::Pause], extra)?;
+        lab.step("blank members boot and apply their configs", || {
+            plane.name_members(names)
+        })?;
+        Ok(plane)
+    }
+
+    /// Runs `nodeboot init`. No machine exists yet.
+    pub(super) fn init(lab: &'a Lab, images: &[Image], extra: Value) -> Result<Self> {
+        let folder = lab.scratch("cluster")?;
+        let mut init = lab.nodeboot();
+        init.args([
+            "init",
+            "--name",
+            NAME,
+            "--control-plane",
+            &MEMBERS.join(","),
+            "--seed",
+            SEED,
+        ]);
+        init.args(["--cloud", "none", "--out"]).arg(&folder).run()?;
+        let mut for_members = json!({
+            "versions": {"etcd": lab.payload.runtime(CONTAINERD)?.etcd},
+            "images": lab.payload.images(images)?,
+            "controlPlane": {"coreDns": {"image": Image::CoreDns.name(), "replicas": 1}},
+        });
+        merge(&mut for_members, &extra);
+        let name_server = NameServer::start(lab)?;
+        Ok(Self {
+            lab,
+            members: Vec::new(),
+            name_server,
+            names: Vec::new(),
+            folder,
+            for_members,
+        })
+    }
+
+    /// Makes machines for [`MEMBERS`] that are still off, and points the seed at them.
+    pub(super) fn order_machines(&mut self) -> Result<()> {
+        self.names = MEMBERS.map(String::from).into();
+        self.members = MEMBERS
+            .iter()
+            .map(|name| self.lab.container(name))
+            .collect::<Result<_>>()?;
+        self.update_seed()
+    }
+
+    /// Has the configs name these members, which start with those that there are. It boots the
+    /// machines that are new, and leaves alone those that are no longer named.
+    pub fn name_members(&mut self, names: &[&str]) -> Result<()> {
+        self.names = names.iter().map(ToString::to_string).collect();
+        self.members.truncate(names.len());
+        let new = in_parallel(&names[self.members.len()..], |name| self.lab.boot(name))?;
+        self.members.extend(new);
+        self.update_seed()?;
+        in_parallel(&self.members, |member| self.join(member)).map(drop)
+    }
+
+    /// Gives members' names to blank machines with these host names.
+    pub fn replace_machines(&mut self, successors: &[(&str, &str)]) -> Result<()> {
+        let new = in_parallel(successors, |(_, machine)| self.lab.boot(machine))?;
+        for ((name, _), machine) in successors.iter().zip(&new) {
+            let index = self.index(name)?;
+            self.members[index] = machine.clone();
+        }
+        self.update_seed()?;
+        in_parallel(&new, |member| self.join(member)).map(drop)
+    }
+
+    pub fn update_seed(&self) -> Result<()> {
+        self.name_server.set(
+            SEED,
+            self.members
+                .iter()
+                .map(|member| member.address().v4().into()),
+        )
+    }
+
+    pub fn member(&self, name: &str) -> Result<&Guest> {
+        Ok(&self.members[self.index(name)?])
+    }
+
+    fn index(&self, name: &str) -> Result<usize> {
+        self.names
+            .iter()
+            .position(|named| named == name)
+            .with_context(|| format!("no member is named {name}"))
+    }
+
+    /// Gives a member's machine its secrets and its config, and applies that.
+    pub fn join(&self, member: &Guest) -> Result<()> {
+        let index = self
+            .members
+            .iter()
+            .position(|guest| guest.name() == member.name());
+        let name = &self.names[index.context("that machine holds no name")?];
+        member.upload(&self.folder.join("secrets"), "/etc/nodeboot/secrets")?;
+        let mut overlay = self.for_members.clone();
+        merge(
+            &mut overlay,
+            &json!({"controlPlane": {"member": name, "members": self.names}}),
+        );
+        self.apply(member, "a.yaml", &overlay)
+    }
+
+    /// A worker's config has only a token and a pin of the CA, so this waits for a member.
+    pub(super) fn join_worker(&self, worker: &Guest, images: &[Image]) -> Result<()> {
+        self.apply(
+            worker,
+            "worker.yaml",
+            &json!({"images": self.lab.payload.images(images)?}),
+        )
+    }
+
+    pub(super) fn kubeconfig(&self) -> Result<String> {
+        files::read(self.folder.join("admin.kubeconfig"))
+    }
+
+    /// Applies one of the files from `init`, with what any node of the lab needs and `overlay`.
+    fn apply(&self, node: &Guest, file: &str, overlay: &Value) -> Result<()> {
+        node.upload(&self.folder.join(file), &format!("{CONFIG_DIR}/init.yaml"))?;
+        let mut config = json!({
+            "versions": self.lab.payload.versions(CONTAINERD)?,
+            "cluster": {"imageRepository": REGISTRY},
+            "network": {"bridge": {"podCidrs": [node.pod_cidr()]}},
+            "kubelet": {"config": tolerate_a_full_host()},
+        });
+        merge(&mut config, overlay);
+        node.write(&format!("{CONFIG_DIR}/node.yaml"), config_file(&config)?)?;
+        node.run(&format!("cd {CONFIG_DIR}; nodeboot lock --cloud none --config init.yaml --config node.yaml --arch amd64 --out versions.yaml"))?;
+        node.apply(&config).map(drop)
+    }
+}
+
+fn merge(base: &mut Value, overlay: &Value) {
+    match overlay {
+        Value::Object(fields) => fields
+            .iter()
+            .for_each(|(key, value)| merge(&mut base[key], value)),
+        other => *base = other.clone(),
+    }
+}

@@ -1,0 +1,125 @@
+//! A cluster that nodeboot makes by itself, from `nodeboot init` on.
+
+mod etcd;
+mod members;
+pub mod name_server;
+mod writer;
+
+use std::thread;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+pub use etcd::{ETCDCTL, Overview};
+pub use members::ControlPlane;
+pub use writer::Writer;
+
+use crate::guest::{Guest, container};
+use crate::kubectl::Kubectl;
+use crate::lab::Lab;
+use crate::payload::{Containerd, Image, KUBERNETES};
+use crate::wait::{in_parallel, wait_for};
+
+pub const NAME: &str = "ha.lab.test";
+pub const MEMBERS: [&str; 3] = ["a", "b", "c"];
+
+const CONTAINERD: Containerd = Containerd::V1;
+const ON_EVERY_NODE: [Image; 4] = [
+    Image::Pause,
+    Image::Busybox,
+    Image::CoreDns,
+    Image::KubeProxy(KUBERNETES),
+];
+
+fn member_images() -> Vec<Image<'static>> {
+    [&ON_EVERY_NODE[..], &Image::control_plane(KUBERNETES)].concat()
+}
+
+/// Three members and a worker.
+pub struct Cluster<'a> {
+    pub plane: ControlPlane<'a>,
+    pub worker: Guest,
+    kubeconfig: String,
+}
+
+impl<'a> Cluster<'a> {
+    /// Fills the cache, so that the steps' times are their own.
+    pub fn prepare(lab: &Lab) -> Result<()> {
+        container::base(&lab.payload.cache)?;
+        lab.payload.versions(CONTAINERD)?;
+        lab.payload.images(&member_images()).map(drop)
+    }
+
+    /// Boots the machines in a random order. `extra` holds sections for the members' configs.
+    pub fn start(lab: &'a Lab, extra: Value) -> Result<Self> {
+        let mut plane = ControlPlane::init(lab, &member_images(), extra)?;
+        plane.order_machines()?;
+        let worker = lab.container("w1")?;
+        let mut order = Vec::from_iter(plane.members.iter().chain([&worker]));
+        fastrand::shuffle(&mut order);
+        let names = Vec::from_iter(order.iter().map(|node| node.name())).join(", ");
+        lab.step(
+            &format!("blank guests boot and apply the configs from init, in the order {names}"),
+            || {
+                thread::scope(|scope| {
+                    let mut joining = None;
+                    for node in order {
+                        node.boot()?;
+                        // A member's apply must end without the others. A worker's waits for one.
+                        match node.name() == worker.name() {
+                            true => {
+                                joining =
+                                    Some(scope.spawn(|| plane.join_worker(&worker, &ON_EVERY_NODE)))
+                            }
+                            false => plane.join(node)?,
+                        }
+                    }
+                    joining
+                        .and_then(|thread| thread.join().ok())
+                        .context("the worker's thread failed")?
+                })
+            },
+        )?;
+        let cluster = Self {
+            kubeconfig: plane.kubeconfig()?,
+            plane,
+            worker,
+        };
+        lab.step("etcd has three voters, and the worker is Ready", || {
+            Overview::with_voters(&cluster.plane.members[0], &MEMBERS)?;
+            cluster.wait_for_api_servers()?;
+            cluster.kubectl()?.wait_until_ready(&cluster.worker)
+        })?;
+        Ok(cluster)
+    }
+
+    /// A kubectl for some member whose API server is ready now.
+    pub fn kubectl(&self) -> Result<Kubectl> {
+        wait_for("an API server is ready", 180, || {
+            let mut running = self.plane.members.iter().filter(|member| member.is_on());
+            running
+                .find_map(|member| self.ready_kubectl(member).ok())
+                .context("none is")
+        })
+    }
+
+    pub fn wait_for_api_servers(&self) -> Result<()> {
+        let wait = |member: &Guest| {
+            wait_for(
+                &format!("the API server of {} is ready", member.name()),
+                180,
+                || self.ready_kubectl(member),
+            )
+        };
+        in_parallel(&self.plane.members, wait).map(drop)
+    }
+
+    fn ready_kubectl(&self, member: &Guest) -> Result<Kubectl> {
+        // curl is much cheaper than kubectl, and leaves the processor to what is awaited.
+        member.run("curl --silent --fail --max-time 2 --cacert /etc/kubernetes/pki/ca.crt https://127.0.0.1:6443/readyz")?;
+        let mut config: Value = serde_yaml::from_str(&self.kubeconfig)?;
+        config["clusters"][0]["cluster"]["server"] =
+            format!("https://{}:6443", member.address()).into();
+        Kubectl::new(self.plane.lab, &config.to_string())
+    }
+}
