@@ -9,6 +9,7 @@ pub mod clients;
 pub mod cloud;
 pub mod config;
 pub mod daemon;
+mod delivery;
 pub mod engine;
 pub mod facts;
 pub mod host;

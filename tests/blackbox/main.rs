@@ -2,6 +2,7 @@
 //! `--root`, and talk only to servers of their own on loopback.
 
 mod archives;
+mod bake;
 mod clouds;
 mod config_forms;
 mod control_plane;
@@ -9,6 +10,7 @@ mod converging;
 mod describing;
 mod downloads;
 mod examples;
+mod install;
 mod locking;
 mod properties;
 mod pruning;
@@ -16,4 +18,5 @@ mod refusals;
 mod secrets;
 mod stored_state;
 mod support;
+mod user_data;
 mod worker;

@@ -19,6 +19,30 @@ const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// Reads and checks the config. Its references are not read yet.
 pub async fn load(agent: &Agent, locations: &[Pinned], deadline: Deadline) -> Result<Loaded> {
+    let (documents, receipts) = read(agent, locations, deadline).await?;
+    let (config, origins) = NodeConfig::parse(documents)?;
+    let loaded = Loaded {
+        config,
+        origins,
+        secrets: Secrets::default(),
+        scope: Scope(
+            locations
+                .iter()
+                .map(|pinned| identity(&pinned.location))
+                .collect(),
+        ),
+        receipts,
+    };
+    conceal_secrets(&loaded);
+    Ok(loaded)
+}
+
+/// The verified documents at the locations, in the order in which they merge.
+pub async fn read(
+    agent: &Agent,
+    locations: &[Pinned],
+    deadline: Deadline,
+) -> Result<(Vec<Document>, Vec<Receipt>)> {
     let sources = agent.sources_through(Http::from_environment(), deadline);
     let mut files = Vec::new();
     for pinned in locations {
@@ -37,21 +61,7 @@ pub async fn load(agent: &Agent, locations: &[Pinned], deadline: Deadline) -> Re
         .iter()
         .map(|file| verified(&agent.root, &sources, file));
     let (documents, receipts): (Vec<_>, Vec<_>) = try_join_all(read).await?.into_iter().unzip();
-    let (config, origins) = NodeConfig::parse(documents)?;
-    let loaded = Loaded {
-        config,
-        origins,
-        secrets: Secrets::default(),
-        scope: Scope(
-            locations
-                .iter()
-                .map(|pinned| identity(&pinned.location))
-                .collect(),
-        ),
-        receipts: receipts.into_iter().flatten().collect(),
-    };
-    conceal_secrets(&loaded);
-    Ok(loaded)
+    Ok((documents, receipts.into_iter().flatten().collect()))
 }
 
 async fn verified(
@@ -81,17 +91,13 @@ pub async fn document(sources: &Sources, location: &Location) -> Result<Document
         Location::Stdin => "standard input".into(),
         other => other.to_string(),
     };
-    let is_local = matches!(
-        location,
-        Location::Path(_) | Location::Stdin | Location::Env(_)
-    );
     match sources.read(location, SIZE_LIMIT).await {
         Ok(bytes) => Ok(Document { name, bytes }),
         Err(cause) if cause.is::<TooLarge>() => Err(Problems::one(format!(
             "{name}: the config is over the size limit of 16 MiB"
         ))
         .into()),
-        Err(cause) if is_local => Err(Problems::one(format!("{cause:#}")).into()),
+        Err(cause) if location.is_local() => Err(Problems::one(format!("{cause:#}")).into()),
         Err(cause) => Err(cause),
     }
 }

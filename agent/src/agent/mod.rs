@@ -12,7 +12,8 @@ use anyhow::{Context, Result};
 use caps::Capability;
 
 use crate::cloud::{Cloud, Instance, Session};
-use crate::config::saved::{self, Loaded};
+use crate::config::saved::{self, Loaded, Scope};
+use crate::config::values::Arch;
 use crate::config::{Document, Findings, Problems, at};
 use crate::engine::report::Report;
 use crate::engine::{Engine, Options};
@@ -28,7 +29,7 @@ use crate::source::{Deadline, Sources, tls};
 /// commands have them too.
 const ENVIRONMENT: &str = "/etc/nodeboot/environment";
 const DELETION_PATIENCE: Duration = Duration::from_secs(30);
-const MIRROR_IDLE: Duration = Duration::from_secs(10);
+pub const MIRROR_IDLE: Duration = Duration::from_secs(10);
 
 /// The machine, or the tree, that commands work on.
 #[derive(Clone)]
@@ -141,7 +142,48 @@ impl Agent {
         engine.apply(&lock).await
     }
 
-    async fn lock(&self, deadline: Deadline) -> Result<RunLock> {
+    /// Applies resources that are not a node's whole config.
+    pub async fn provide(
+        &self,
+        resources: Resources,
+        scope: Scope,
+        sources: Sources,
+    ) -> Result<Report> {
+        let lock = self.lock(sources.deadline).await?;
+        let engine = Engine {
+            root: self.root.clone(),
+            resources,
+            scope,
+            sources,
+            mirror_idle: MIRROR_IDLE,
+            options: Options::default(),
+        };
+        engine.apply(&lock).await
+    }
+
+    /// Judges the config for an ordinary machine, not for this one.
+    pub fn judge(&self, loaded: &Loaded) -> Result<(), Problems> {
+        let render = |arch| {
+            let facts = Facts {
+                arch,
+                ..Facts::example()
+            };
+            match &self.facts {
+                Some(overrides) => render(loaded, &facts.overridden_by(overrides)?),
+                None => render(loaded, &facts),
+            }
+        };
+        // A config may well serve one architecture only.
+        (render(Arch::Amd64).or_else(|problems| render(Arch::Arm64).map_err(|_| problems)))
+            .map(drop)
+    }
+
+    pub async fn lock(&self, deadline: Deadline) -> Result<RunLock> {
+        self.require_privileges()?;
+        RunLock::acquire(&self.root, deadline).await
+    }
+
+    pub fn require_privileges(&self) -> Result<()> {
         if self.root.is_live() {
             let needed = [
                 Capability::CAP_DAC_OVERRIDE,
@@ -150,7 +192,7 @@ impl Agent {
             ];
             capabilities::require(&needed, "to change this machine")?;
         }
-        RunLock::acquire(&self.root, deadline).await
+        Ok(())
     }
 
     async fn engine(

@@ -15,10 +15,15 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     let (deadline, agent) = (globals.deadline(), globals.agent().await?);
     let loaded = globals.resolved_config(&agent, deadline).await?;
     let report = agent.apply(&loaded, args.extent.into(), deadline).await?;
-    let exit = output::errors(&report).unwrap_or(Exit::Done);
+    show(globals, &report)
+}
+
+/// Prints what a run did, and says how the command ends.
+pub fn show(globals: &Globals, report: &Report) -> Result<Exit> {
+    let exit = output::errors(report).unwrap_or(Exit::Done);
     match globals.json {
-        true => output::json(&report)?,
-        false => output::print(&summary(&report))?,
+        true => output::json(report)?,
+        false => output::print(&summary(report))?,
     }
     Ok(exit)
 }

@@ -111,6 +111,20 @@ impl Globals {
 
     /// The config, without what it refers to.
     pub async fn config(&self, agent: &Agent, deadline: Deadline) -> Result<Loaded> {
+        loading::load(agent, &self.locations(agent)?, deadline).await
+    }
+
+    /// The flags, besides `--config`, that a node's own runs take over from this one.
+    pub fn node_flags(&self) -> Vec<String> {
+        let name = self.cloud.and_then(|cloud| match cloud {
+            CloudChoice::None => Some("none".into()),
+            CloudChoice::Auto => None,
+            CloudChoice::Named(cloud) => Some(cloud.to_possible_value()?.get_name().to_owned()),
+        });
+        Vec::from_iter(name.map(|name| format!("--cloud={name}")))
+    }
+
+    pub fn locations(&self, agent: &Agent) -> Result<Vec<Pinned>> {
         // Parsed here, because clap would repeat a bad URL with its password.
         let parse = |text: &String| {
             text.parse()
@@ -134,7 +148,7 @@ impl Globals {
                 pin: None,
             });
         }
-        loading::load(agent, &locations, deadline).await
+        Ok(locations)
     }
 
     /// The config with everything that it refers to.

@@ -1,17 +1,21 @@
 //! The command line: one short file per command, which parses flags, calls the library and prints.
 
 mod apply;
+mod bake;
 mod balance;
+mod boot;
 mod credentials;
 mod daemon;
 mod etcd;
 mod flags;
 mod init;
+mod install;
 mod lock;
 mod output;
 mod plan;
 mod schema;
 mod sign;
+mod user_data;
 mod validate;
 
 use std::process::ExitCode;
@@ -20,6 +24,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::stat::{Mode, umask};
 
+use crate::host::fs::At;
 use crate::logging;
 use flags::Globals;
 
@@ -65,6 +70,18 @@ enum Command {
     Balance(balance::Args),
     /// Sign a config, so that nodes can refuse any other
     Sign(sign::Args),
+    /// Print user data that fetches nodeboot and runs install
+    UserData(user_data::Args),
+    /// Install and start the units that apply the config at every boot
+    Install(install::Args),
+    /// Put what the config downloads into a machine image, and seal the image
+    Bake(bake::Args),
+    /// What the units of install run
+    #[command(hide = true)]
+    Boot { step: boot::Step },
+    /// Write the man pages into a folder, for packages
+    #[command(hide = true)]
+    Man { folder: std::path::PathBuf },
     /// Print the config's JSON Schema, for editors
     Schema,
     /// Print a shell's completion script
@@ -110,6 +127,14 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Etcd(command) => etcd::run(globals, command).await,
         Command::Balance(args) => balance::run(args).await,
         Command::Sign(args) => sign::run(globals, args),
+        Command::UserData(args) => user_data::run(globals, args).await,
+        Command::Install(args) => install::run(globals, args).await,
+        Command::Bake(args) => bake::run(globals, args).await,
+        Command::Boot { step } => boot::run(globals, step).await,
+        Command::Man { folder } => {
+            clap_mangen::generate_to(Cli::command(), &folder).at("write into", &folder)?;
+            Ok(Exit::Done)
+        }
         Command::Schema => schema::run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

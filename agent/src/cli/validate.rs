@@ -3,11 +3,8 @@ use serde_json::json;
 
 use super::flags::Globals;
 use super::{Exit, output};
-use crate::agent;
 use crate::assets::lock;
 use crate::config::NodeConfig;
-use crate::config::values::Arch;
-use crate::facts::Facts;
 
 const UNLOCKED: &str = "`versions` is not locked to downloads yet; \
                         run `nodeboot lock` and pass its output as another --config";
@@ -18,18 +15,7 @@ pub async fn run(globals: &Globals) -> Result<Exit> {
     let mut loaded = globals.config(&agent, deadline).await?;
     let warnings = Vec::from_iter(pretend_locked(&mut loaded.config).then_some(UNLOCKED));
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
-    let render = |arch| {
-        let facts = Facts {
-            arch,
-            ..Facts::example()
-        };
-        match &agent.facts {
-            Some(overrides) => agent::render(&loaded, &facts.overridden_by(overrides)?),
-            None => agent::render(&loaded, &facts),
-        }
-    };
-    // A config may well serve one architecture only.
-    render(Arch::Amd64).or_else(|problems| render(Arch::Arm64).map_err(|_| problems))?;
+    agent.judge(&loaded)?;
     match globals.json {
         true => output::json(&json!({"status": "done", "problems": [], "warnings": warnings}))?,
         false => output::print("The config is valid.\n")?,

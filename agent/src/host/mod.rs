@@ -10,6 +10,7 @@ pub mod etcd_disk;
 pub mod facts;
 pub mod fs;
 pub mod hosts_file;
+pub mod identity;
 pub mod images;
 pub mod kernel;
 pub mod lock;

@@ -40,11 +40,13 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         .with_context(|| format!("cannot read {}", path.display()))
 }
 
+pub fn text(content: &impl Serialize) -> Result<String> {
+    let format = FORMAT;
+    Ok(serde_json::to_string_pretty(&Envelope { format, content })? + "\n")
+}
+
 pub fn write(path: &Path, content: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(&Envelope {
-        format: FORMAT,
-        content,
-    })? + "\n";
+    let text = text(content)?;
     fs::create_folder(fs::parent(path), Mode::PRIVATE_FOLDER)?;
     fs::write(path, text.as_bytes(), Mode::PRIVATE)
 }

@@ -170,6 +170,12 @@ impl Systemd {
         }
     }
 
+    /// Queues the unit's start, and does not wait for it.
+    pub async fn start_later(&self, unit: &str) -> Result<()> {
+        let queued = self.manager("StartUnit", &(unit, "replace")).await;
+        (queued.map(drop)).with_context(|| format!("systemd will not start {unit}"))
+    }
+
     async fn follow(
         &self,
         job: &OwnedObjectPath,

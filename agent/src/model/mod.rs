@@ -10,6 +10,7 @@ mod cloud;
 mod cni;
 mod containerd;
 pub mod control_plane;
+pub mod delivery;
 pub mod discovery;
 pub mod etcd;
 mod files;

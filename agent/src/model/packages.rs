@@ -9,7 +9,7 @@ use crate::config::values::{Known, UnitName};
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
 
-const APT_FOLDERS: [&str; 2] = ["/etc/apt", "/usr/share/keyrings"];
+pub(super) const APT_FOLDERS: [&str; 2] = ["/etc/apt", "/usr/share/keyrings"];
 
 pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     if let Some(automatic) = config.updates.automatic {

@@ -22,6 +22,11 @@ pub enum Location {
 }
 
 impl Location {
+    /// Whether it is on the machine that reads it.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Stdin | Self::Path(_) | Self::Env(_))
+    }
+
     /// The full text, credentials included, which parses back to this location.
     pub fn expose(&self) -> String {
         match self {

@@ -26,6 +26,13 @@ pub struct Document {
     pub bytes: Vec<u8>,
 }
 
+impl Document {
+    /// What the file says, whatever its compression and encoding. `None` if it cannot be read.
+    pub fn text(&self) -> Option<String> {
+        text::decode(self.bytes.clone()).ok()
+    }
+}
+
 /// Remembers which file and line every value came from.
 #[derive(Default)]
 pub struct Origins {

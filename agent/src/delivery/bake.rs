@@ -1,0 +1,155 @@
+//! Preparing a machine image: everything that a node downloads, and nothing that names one.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::try_join_all;
+
+use super::secrets;
+use crate::agent::{Agent, MIRROR_IDLE, loading};
+use crate::assets::{Cache, Fetcher, Request};
+use crate::config::saved::{Loaded, Scope};
+use crate::config::values::Arch;
+use crate::config::{Document, NodeConfig};
+use crate::engine::report::{Action, Change, Outcome, Report, Status};
+use crate::facts::Facts;
+use crate::host::{self, Root, identity};
+use crate::model::resource::{Kind, Package, ResourceId, Spec};
+use crate::model::{Resources, delivery};
+use crate::source::{Deadline, Sources};
+
+const CONFIG_FOLDER: &str = "/etc/nodeboot";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Finish {
+    Seal,
+    LeaveOpen,
+}
+
+pub async fn bake(
+    agent: &Agent,
+    loaded: Loaded,
+    finish: Finish,
+    deadline: Deadline,
+) -> Result<Report> {
+    let facts = facts(agent)?;
+    let resources = render(&loaded, &facts)?;
+    refuse_identity(&agent.root)?;
+    let missing = missing_packages(&agent.root, &resources)?;
+    if !agent.root.is_live() && !missing.is_empty() {
+        bail!(
+            "the tree lacks the packages {}, and bake cannot install them under --root; \
+             install them first, as `bake --list-packages` names them",
+            missing.join(", ")
+        );
+    }
+
+    // The node's own secrets are never read, so the builder needs no access to them.
+    let config = loaded.config.clone();
+    let mut network = Loaded {
+        config: NodeConfig {
+            proxy: config.proxy.clone(),
+            downloads: config.downloads.clone(),
+            ..NodeConfig::default()
+        },
+        ..loaded
+    };
+    loading::resolve(agent, &mut network, deadline).await?;
+    let sources = agent.sources(&network, deadline)?;
+    let scope = Scope(vec!["nodeboot bake".into()]);
+    let mut report = agent.provide(resources, scope, sources.clone()).await?;
+    if report.status == Status::Done {
+        let _lock = agent.lock(deadline).await?;
+        let cached = cache_images(&agent.root, &config, facts.arch, sources).await?;
+        report.changes.extend(cached);
+        if finish == Finish::Seal {
+            identity::seal(&agent.root)?;
+        }
+    }
+    Ok(report)
+}
+
+/// The repositories' packages that the config needs, as apt-get takes them.
+pub fn packages(agent: &Agent, loaded: &Loaded) -> Result<Vec<String>> {
+    let resources = render(loaded, &facts(agent)?)?;
+    Ok(named(&resources).map(|p| p.name.to_string()).collect())
+}
+
+/// Without the cloud's, which are all about one instance.
+fn facts(agent: &Agent) -> Result<Facts> {
+    let mut facts = host::facts::gather(&agent.root)?;
+    facts.agent = host::facts::agent_binary(&agent.root)?;
+    Ok(match &agent.facts {
+        Some(overrides) => facts.overridden_by(overrides)?,
+        None => facts,
+    })
+}
+
+fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources> {
+    Ok(delivery::baked(loaded, facts).map_err(|findings| loaded.origins.locate(findings))?)
+}
+
+fn named(resources: &Resources) -> impl Iterator<Item = &Package> {
+    resources.iter().filter_map(|found| match &found.spec {
+        Spec::Package(package) if package.file.is_none() => Some(package),
+        _ => None,
+    })
+}
+
+fn missing_packages(root: &Root, resources: &Resources) -> Result<Vec<String>> {
+    let database = host::dpkg::Database::read(root)?;
+    let names = named(resources).map(|package| &package.name);
+    let missing = names.filter(|name| !database.has(name.name(), name.version()));
+    Ok(missing.map(ToString::to_string).collect())
+}
+
+fn refuse_identity(root: &Root) -> Result<()> {
+    if let Some(path) = identity::trace_of_a_node(root)? {
+        bail!("{path} shows that this machine has been a node; bake an image from a fresh one");
+    }
+    let mut ahead = vec![PathBuf::from(CONFIG_FOLDER)];
+    while let Some(path) = ahead.pop() {
+        if host::fs::inspect(&root.locate(&path)?)?.is_some_and(|found| found.is_dir()) {
+            ahead.extend(root.list(&path)?.iter().map(|name| path.join(name)));
+        } else if root.follow(&path)?.is_file() {
+            let (name, bytes) = (path.display().to_string(), root.read(&path)?);
+            let document = Document {
+                name,
+                bytes: bytes.unwrap_or_default(),
+            };
+            if let Some(exposure) = secrets::exposure(&document) {
+                bail!(
+                    "{} holds {}, which every copy of the image would have; remove it",
+                    document.name,
+                    exposure.describe()
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The archives stay in the cache. containerd has no config yet, so the first run imports them.
+async fn cache_images(
+    root: &Root,
+    config: &NodeConfig,
+    arch: Arch,
+    sources: Sources,
+) -> Result<Vec<Change>> {
+    let idle = config.downloads.idle_timeout;
+    let idle = idle.map_or(MIRROR_IDLE, |idle| idle.0);
+    let fetcher = &Fetcher::new(sources, Cache::new(root.clone()), idle);
+    let fetched = config.images.iter().map(|image| async move {
+        let id = ResourceId::new(Kind::Image, image.name.normalized());
+        let download = &image.download(arch).map_err(anyhow::Error::msg)?;
+        let is_new = !fetcher.cache().has(&download.digest)?;
+        let name = &id.name;
+        let cached = fetcher.cached(Request { name, download }).await;
+        cached.with_context(|| id.to_string())?;
+        anyhow::Ok(is_new.then(|| Change {
+            outcome: Outcome::Done,
+            ..Change::new(&id, Action::Download, download.digest.to_string())
+        }))
+    });
+    Ok(try_join_all(fetched).await?.into_iter().flatten().collect())
+}

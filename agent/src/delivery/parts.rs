@@ -1,0 +1,57 @@
+//! A config on its way to a node: what travels with it, and what the node fetches itself.
+
+use anyhow::Result;
+
+use crate::agent::{Agent, loading};
+use crate::config::saved::{Loaded, Scope};
+use crate::config::values::{Fragment, Secrets};
+use crate::config::{self, Document, NodeConfig};
+use crate::source::Deadline;
+use crate::source::trust::Pinned;
+
+pub enum Part {
+    /// Neighbours in the order of merging, which the node will find in one folder.
+    Carried(Vec<Document>),
+    Referenced(Pinned),
+}
+
+/// Reads the local locations, and checks as much as can be checked without the others.
+pub async fn gather(agent: &Agent, locations: &[Pinned], deadline: Deadline) -> Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    for pinned in locations {
+        if !pinned.location.is_local() {
+            parts.push(Part::Referenced(pinned.clone()));
+            continue;
+        }
+        let (documents, _) = loading::read(agent, std::slice::from_ref(pinned), deadline).await?;
+        match parts.last_mut() {
+            Some(Part::Carried(earlier)) => earlier.extend(documents),
+            _ => parts.push(Part::Carried(documents)),
+        }
+    }
+    if let [Part::Carried(documents)] = &parts[..] {
+        let (config, origins) = NodeConfig::parse(documents.clone())?;
+        agent.judge(&Loaded {
+            config,
+            origins,
+            secrets: Secrets::default(),
+            scope: Scope(Vec::new()),
+            receipts: Vec::new(),
+        })?;
+    } else if carried(&parts).next().is_some() {
+        config::read::<Fragment>(carried(&parts).cloned().collect(), |_, _| ())?;
+    }
+    Ok(parts)
+}
+
+pub fn carried(parts: &[Part]) -> impl Iterator<Item = &Document> {
+    parts.iter().flat_map(|part| match part {
+        Part::Carried(documents) => &documents[..],
+        Part::Referenced(_) => &[],
+    })
+}
+
+/// A name for a folder's `index`th document, which sorts as the documents are ordered.
+pub fn file_name(index: usize) -> String {
+    format!("{index:05}.yaml")
+}

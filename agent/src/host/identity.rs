@@ -1,0 +1,159 @@
+//! What on a disk makes it one particular node, and what makes it one particular machine.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::enablement::{ADMIN_FOLDER, UnitFiles};
+use super::fs::{self, At};
+use super::systemd::{Job, Systemd};
+use super::{Root, STATE_FOLDER};
+use crate::config::values::{Known, Mode, UnitName};
+use crate::source::Deadline;
+
+/// The units that speak in a node's name.
+const UNITS: [&str; 4] = [
+    "nodeboot-bootstrap.service",
+    "nodeboot.service",
+    "kubelet.service",
+    "etcd.service",
+];
+const CREDENTIALS: [&str; 2] = ["/etc/kubernetes", "/var/lib/kubelet/pki"];
+/// The state that is true of the disk, whichever machine has it. All the rest is the node's.
+const DISK_STATE: [&str; 6] = [
+    "displaced",
+    "journal",
+    "lock",
+    "machine.json",
+    "serials.json",
+    "state.json",
+];
+const ASIDE: &str = ".former-";
+
+/// Any of these shows that the machine has been a node.
+const TRACES: [&str; 8] = [
+    "/etc/kubernetes/*.conf",
+    "/etc/kubernetes/pki/*",
+    "/etc/kubernetes.former-*",
+    "/var/lib/etcd/member",
+    "/var/lib/kubelet/pki/*",
+    "/var/lib/nodeboot/config.json",
+    "/var/lib/nodeboot/machine.json",
+    "/var/lib/nodeboot/single-use.json",
+];
+/// What the system makes anew for each machine, and what building an image leaves behind.
+const MACHINE_FILES: [&str; 19] = [
+    "/etc/netplan/50-cloud-init.yaml",
+    "/etc/ssh/ssh_host_*",
+    "/etc/systemd/network/10-cloud-init-*",
+    "/home/*/.bash_history",
+    "/home/*/.ssh/authorized_keys",
+    "/root/.bash_history",
+    "/root/.ssh/authorized_keys",
+    "/var/lib/cloud/data/*",
+    "/var/lib/cloud/instance",
+    "/var/lib/cloud/instances/*",
+    "/var/lib/cloud/sem/*",
+    "/var/lib/containerd/io.containerd.grpc.v1.introspection/uuid",
+    "/var/lib/dbus/machine-id",
+    "/var/lib/dhcp/*.leases",
+    "/var/lib/nodeboot/last-run.json",
+    "/var/lib/systemd/credential.secret",
+    "/var/lib/systemd/random-seed",
+    "/var/log/cloud-init*.log",
+    "/var/log/journal/*",
+];
+/// Emptied, not removed: with no machine-id at all, systemd would enable units by its presets.
+const MACHINE_NAMES: [&str; 2] = ["/etc/hostname", "/etc/machine-id"];
+
+/// Disables the node's services, and stops them or calls off their start.
+pub async fn retire_units(root: &Root, deadline: Deadline) -> Result<()> {
+    let planned = &|_: &_| None;
+    let files = UnitFiles { root, planned };
+    let mut ours = Vec::new();
+    for unit in UNITS {
+        if root.read(format!("{ADMIN_FOLDER}/{unit}"))?.is_some() {
+            ours.push(unit);
+        }
+    }
+    for unit in &ours {
+        for link in files.existing_links(&UnitName::known(unit))? {
+            let link = root.locate(link)?;
+            fs::remove(&link)?;
+            fs::flush_folders([fs::parent(&link).to_owned()].into())?;
+        }
+    }
+    if root.is_live() {
+        let systemd = Systemd::connect(deadline).await?;
+        for unit in ours {
+            systemd.run(Job::Stop, unit).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Renames the node's credentials and state, and returns the suffix. Nothing is deleted, since the
+/// disk may be the original in new hardware.
+pub fn set_aside(root: &Root) -> Result<String> {
+    let suffix = format!("{ASIDE}{:08x}", fastrand::u32(..));
+    let mut state = root.list(STATE_FOLDER)?;
+    state.retain(|name| !DISK_STATE.contains(&name.as_str()) && !name.contains(ASIDE));
+    let state = state.iter().map(|name| format!("{STATE_FOLDER}/{name}"));
+    let mut folders = BTreeSet::new();
+    for path in state.chain(CREDENTIALS.map(String::from)) {
+        let real = root.locate(&path)?;
+        if fs::inspect(&real)?.is_some() {
+            let aside = root.locate(path + &suffix)?;
+            std::fs::rename(&real, aside).at("rename", &real)?;
+            folders.insert(fs::parent(&real).to_owned());
+        }
+    }
+    fs::flush_folders(folders)?;
+    Ok(suffix)
+}
+
+/// A path that shows that the machine has been a node.
+pub fn trace_of_a_node(root: &Root) -> Result<Option<String>> {
+    Ok(find(root, &TRACES)?.into_iter().next())
+}
+
+/// Removes what each machine that boots from this disk must have its own of.
+pub fn seal(root: &Root) -> Result<()> {
+    let mut folders = BTreeSet::new();
+    for path in find(root, &MACHINE_FILES)? {
+        let real = root.locate(path)?;
+        match fs::inspect(&real)? {
+            // It leads to /etc/machine-id.
+            Some(found) if found.is_symlink() && real.ends_with("dbus/machine-id") => {}
+            Some(found) if found.is_dir() => std::fs::remove_dir_all(&real).at("remove", &real)?,
+            _ => fs::remove(&real)?,
+        }
+        folders.insert(fs::parent(&real).to_owned());
+    }
+    fs::flush_folders(folders)?;
+    for path in MACHINE_NAMES {
+        if root.read(path)? != Some(Vec::new()) {
+            fs::write(&root.follow(path)?, b"", Mode::PUBLIC)?;
+        }
+    }
+    Ok(())
+}
+
+/// The node's paths that match. Name by name, so that no symlink leads out of the root.
+fn find(root: &Root, patterns: &[&str]) -> Result<Vec<String>> {
+    let mut found = Vec::new();
+    for pattern in patterns {
+        let mut paths = vec![String::from("/")];
+        for step in pattern.split('/').skip(1) {
+            let step = glob::Pattern::new(step)?;
+            for folder in std::mem::take(&mut paths) {
+                let names = root.list(&folder)?;
+                let matching = names.iter().filter(|name| step.matches(name));
+                paths.extend(matching.map(|n| Path::new(&folder).join(n).display().to_string()));
+            }
+        }
+        found.extend(paths);
+    }
+    Ok(found)
+}

@@ -1,0 +1,79 @@
+//! What `install` and `bake` put on a machine.
+
+use super::resource::{Command, Entry, Unit};
+use super::unit_file::{self, UnitFile};
+use super::{Builder, Resources, agent, assets, files, packages};
+use crate::config::saved::Loaded;
+use crate::config::values::{Known, UnitName};
+use crate::config::{Findings, NodeConfig, at};
+use crate::facts::Facts;
+
+pub const BOOTSTRAP_UNIT: &str = "nodeboot-bootstrap.service";
+
+/// Each unit, with the step of `nodeboot boot` that it runs.
+const UNITS: [(&str, &str, &str); 2] = [
+    (
+        "nodeboot-identity.service",
+        include_str!("../../../units/nodeboot-identity.service"),
+        "identity",
+    ),
+    (
+        BOOTSTRAP_UNIT,
+        include_str!("../../../units/nodeboot-bootstrap.service"),
+        "apply",
+    ),
+];
+
+/// The binary, the `files` that tell it what to apply, and the boot units, enabled but not started.
+pub fn installed(files: Vec<Entry>, facts: &Facts) -> Result<Resources, Findings> {
+    let mut out = Builder::default();
+    let (program, binary) = agent::binary(facts, &mut out);
+    let mut after: Vec<_> = files.into_iter().map(|file| out.add(file)).collect();
+    after.extend(binary);
+    for (name, text, step) in UNITS {
+        let command = Command {
+            program: program.clone(),
+            arguments: vec!["boot".into(), step.into()],
+        };
+        let service = UnitFile::section("Service").command("ExecStart", &command);
+        after.push(out.add(unit_file::shipped(name, text)));
+        after.push(out.add(service.dropin(name)));
+        let unit = Unit {
+            running: None,
+            ..Unit::started(UnitName::known(name), Vec::new())
+        };
+        out.add_after(unit, after.clone());
+    }
+    out.finish()
+}
+
+/// The part of a node that is the same on every machine and holds no secret.
+pub fn baked(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
+    let Loaded {
+        config, secrets, ..
+    } = loaded;
+    let mut out = Builder::default();
+    assets::render(config, facts, &mut out);
+    files::render(&apt_settings(config), secrets, &mut out);
+    packages::render(config, facts, &mut out);
+    out.render(at![]);
+    agent::binary(facts, &mut out);
+    for (index, image) in config.images.iter().enumerate() {
+        out.checked(at!["images", index], image.download(facts.arch));
+    }
+    out.finish()
+}
+
+/// The public files that packages may depend on, such as a repository's address and key.
+fn apt_settings(config: &NodeConfig) -> Vec<crate::config::files::File> {
+    let mut files = config.files.clone();
+    files.retain(|file| {
+        let is_reference = (file.content.as_ref()).is_some_and(|text| text.reference().is_some());
+        let is_apts = |folder: &&str| file.path.is_within(folder);
+        packages::APT_FOLDERS.iter().any(is_apts)
+            && !file.sensitive
+            && !is_reference
+            && !file.path.as_str().starts_with("/etc/apt/auth.conf")
+    });
+    files
+}
