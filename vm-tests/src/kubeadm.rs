@@ -102,6 +102,17 @@ impl ControlPlane {
         containerd: Containerd,
         trust: Trust,
     ) -> Result<Value> {
+        self.pool_config(lab, &worker.pod_cidr(), containerd, trust)
+    }
+
+    /// Like `worker_config`, for workers that do not exist yet.
+    pub fn pool_config(
+        &self,
+        lab: &Lab,
+        pod_cidr: &str,
+        containerd: Containerd,
+        trust: Trust,
+    ) -> Result<Value> {
         let ca = match trust {
             Trust::PinnedHash => json!({"sha256": self.ca_sha256}),
             Trust::InlineCertificate => json!({"certificate": self.ca_certificate}),
@@ -109,7 +120,7 @@ impl ControlPlane {
         Ok(json!({
             "versions": lab.payload.versions(containerd)?,
             "cluster": {"endpoint": format!("https://{}:6443", self.guest.address()), "ca": ca, "token": TOKEN},
-            "network": {"bridge": {"podCidrs": [worker.pod_cidr()]}},
+            "network": {"bridge": {"podCidrs": [pod_cidr]}},
             "containerd": {"pauseImage": Image::Pause.name()},
             "images": lab.payload.images(&[Image::Pause, Image::Busybox])?,
             "kubelet": {"config": tolerate_a_full_host()},

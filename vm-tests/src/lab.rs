@@ -24,7 +24,7 @@ pub struct Lab {
     pub mirror: Mirror,
     pub payload: Payload,
     pub(crate) run: RunDir,
-    binary: PathBuf,
+    pub binary: PathBuf,
     network: Arc<Network>,
     guests: Mutex<Vec<Guest>>,
 }

@@ -5,6 +5,7 @@ mod bench;
 pub mod cache;
 pub mod cli;
 pub mod cluster;
+mod delivery;
 mod demo;
 pub mod emulators;
 pub mod files;

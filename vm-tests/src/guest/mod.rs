@@ -25,6 +25,10 @@ const SHELL_FILE: &str = "shell.json";
 pub(crate) trait Machine: Send + Sync {
     /// Starts the machine and plugs it into `port`. Killing the returned process cuts its power.
     fn power_on(&self, name: &str, address: Address, port: Port) -> Result<Child>;
+    /// Whether the lab copies nodeboot onto its blank disk.
+    fn is_given_nodeboot(&self) -> bool {
+        true
+    }
     /// Frees what the machine held, once its process has ended.
     fn release(&self) -> Result<()>;
     /// The program and arguments that run one more argument as a shell script in the machine.
@@ -139,7 +143,7 @@ impl Guest {
             "{name} stopped while booting: {}",
             files::read(console(dir))?
         );
-        if blank {
+        if blank && machine.is_given_nodeboot() {
             self.upload(&self.0.nodeboot, "/usr/local/bin/nodeboot")?;
         }
         if self.state().partitioned {

@@ -36,6 +36,17 @@ pub struct VmOptions {
     /// Given to cloud-init, through NoCloud. Without it cloud-init does not run.
     pub user_data: Option<Vec<u8>>,
     pub volumes: Vec<Volume>,
+    pub system: System,
+}
+
+/// What a VM's disk holds at first.
+#[derive(Default)]
+pub enum System {
+    /// The lab's Debian, and the nodeboot under test.
+    #[default]
+    Lab,
+    /// The lab's Debian alone.
+    Stock,
 }
 
 /// A raw file that a VM sees as an NVMe disk. It can outlive the VM.
@@ -50,6 +61,7 @@ pub(crate) struct Vm {
     base: PathBuf,
     tools: Tools,
     options: VmOptions,
+    uuid: String,
 }
 
 impl Vm {
@@ -63,6 +75,7 @@ impl Vm {
             base,
             tools,
             options,
+            uuid: format!("{:08x}-0000-4000-8000-000000000000", fastrand::u32(..)),
         })
     }
 
@@ -177,6 +190,7 @@ impl Machine for Vm {
             .arg("-initrd")
             .arg(self.base.join("initrd"));
         qemu.args(["-append", &self.kernel_arguments(name, address)]);
+        qemu.args(["-uuid", &self.uuid]);
         qemu.args([
             "-drive",
             "file=root.qcow2,if=virtio",
@@ -211,6 +225,10 @@ impl Machine for Vm {
             .stdout(log.try_clone()?)
             .stderr(log)
             .spawn()?)
+    }
+
+    fn is_given_nodeboot(&self) -> bool {
+        matches!(self.options.system, System::Lab)
     }
 
     fn release(&self) -> Result<()> {

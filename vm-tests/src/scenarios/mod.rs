@@ -2,9 +2,12 @@
 
 mod apt;
 mod cgroup2;
+mod cloud_init;
 mod guests;
 pub mod ha;
+mod install;
 mod kernel;
+mod packages;
 mod single;
 mod stores;
 mod sysctls;
@@ -74,6 +77,9 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
     extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),
+    extended("install", install::run, "User data outlasts bad mirrors; the node reboots offline; a copy of its disk is a new node"),
+    extended("cloud-init", cloud_init::run, "A stock VM with cloud-init and only the output of user-data becomes a Ready node"),
+    extended("packages", packages::run, "The .deb, the .rpm, the arm64 binary, and the Terraform and Packer files"),
     extended("vms", vms::run, "The lab itself: a VM takes user data and a volume, and loses unsynced writes"),
     extended("cgroup2", cgroup2::run, "The lab itself, run through sudo on a host with cgroup v2 only"),
 ];

@@ -18,6 +18,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         VmOptions {
             user_data: Some(user_data),
             volumes: vec![volume],
+            ..VmOptions::default()
         },
     )?;
 

@@ -1,0 +1,253 @@
+//! What `packaging/release --all` builds, and the templates for other tools.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::agent::config_file;
+use crate::delivery::{BINARY_PATH, checkout, user_data};
+use crate::files;
+use crate::guest::Guest;
+use crate::lab::Lab;
+use crate::payload::debian;
+use crate::process::{Run, isolated};
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let dist = std::env::var_os("NODEBOOT_LAB_DIST").map_or(checkout("dist"), PathBuf::from);
+    ensure!(
+        dist.join("SHA256SUMS").exists(),
+        "run `packaging/release --all` first"
+    );
+    let guest = lab.boot("host")?;
+
+    lab.step("OpenTofu renders what user-data prints", || terraform(lab))?;
+    lab.step("Packer accepts the template", || packer(lab, &guest))?;
+    lab.step("Ignition accepts its format", || ignition(lab))?;
+    lab.step("SHA256SUMS covers both binaries and four packages", || {
+        let checked = isolated("sha256sum")
+            .args(["-c", "SHA256SUMS"])
+            .current_dir(&dist)
+            .run()?;
+        ensure!(checked.lines().count() == 6, "it has {checked}");
+        Ok(())
+    })?;
+    deb(lab, &guest, &dist)?;
+    lab.step("rpm reads both .rpm files", || rpm(&dist))?;
+    lab.step("the arm64 binary applies a config under qemu-user", || {
+        arm64(lab, &dist)
+    })
+}
+
+fn built(folder: &Path, ending: &str) -> Result<PathBuf> {
+    let mut paths = std::fs::read_dir(folder)?
+        .flatten()
+        .map(|entry| entry.path());
+    let found = paths.find(|path| path.to_string_lossy().ends_with(ending));
+    found.with_context(|| format!("{} has no *{ending}", folder.display()))
+}
+
+fn deb(lab: &Lab, guest: &Guest, dist: &Path) -> Result<()> {
+    let everything = "find /etc /usr /var/cache -xdev -path '*nodeboot*' | sort";
+    guest.run("rm /usr/local/bin/nodeboot")?;
+    guest.upload(&built(dist, "_amd64.deb")?, "/root/first.deb")?;
+    let config = config_file(&json!({"files": [{"path": "/etc/motd", "content": "hello"}]}))?;
+    guest.write("/etc/node.yaml", config)?;
+
+    lab.step(
+        "the .deb installs with units, man pages and completions, and starts nothing",
+        || {
+            guest.run("dpkg -i /root/first.deb")?;
+            guest.run("zgrep -q binary.*url /usr/share/man/man1/nodeboot-user-data.1.gz")?;
+            guest.run(". /usr/share/bash-completion/completions/nodeboot; complete -p nodeboot")?;
+            guest.expect(
+                "systemd-analyze verify --man=no /usr/lib/systemd/system/nodeboot* 2>&1",
+                "",
+            )?;
+            guest.expect("systemctl list-units --no-legend 'nodeboot*'", "")
+        },
+    )?;
+    lab.step("its install applies a config, with no second binary", || {
+        guest.run("nodeboot install --cloud none --config /etc/node.yaml; systemctl start nodeboot-bootstrap")?;
+        guest.expect("cat /etc/motd; ls /usr/local/bin", "hello")
+    })?;
+    lab.step(
+        "an upgrade keeps the units, which apply the config at the next boot",
+        || {
+            let (next, binary) = (lab.scratch("next")?, dist.join("nodeboot-linux-amd64"));
+            let mut package = isolated(checkout("packaging/package"));
+            package
+                .arg("amd64")
+                .args([&binary, &binary, &next])
+                .arg("2")
+                .run()?;
+            guest.upload(&built(&next, "-2_amd64.deb")?, "/root/next.deb")?;
+            guest.run("dpkg -i /root/next.deb; dpkg --verify nodeboot; rm /etc/motd")?;
+            guest.run("dpkg-query -W nodeboot | grep -e '-2$'")?;
+            guest.reboot()?;
+            guest.wait_for("the config is applied", 120, "grep hello /etc/motd")
+        },
+    )?;
+    lab.step(
+        "removal leaves no file or unit of nodeboot's, and the node's own files",
+        || {
+            guest.run("dpkg --purge nodeboot")?;
+            guest.expect(everything, "")?;
+            guest.expect(
+                "systemctl list-units --all --no-legend 'nodeboot*'; cat /etc/motd",
+                "hello",
+            )
+        },
+    )
+}
+
+fn rpm(dist: &Path) -> Result<()> {
+    for arch in ["x86_64", "aarch64"] {
+        let package = built(dist, &format!(".{arch}.rpm"))?;
+        let query = ["-qp", "--queryformat", "%{NAME} %{ARCH}\n[%{FILENAMES}\n]"];
+        let read = isolated("rpm").args(query).arg(&package).run()?;
+        for line in [
+            &format!("nodeboot {arch}"),
+            "/usr/bin/nodeboot",
+            "/usr/lib/systemd/system/nodeboot-bootstrap.service",
+            "/usr/share/man/man1/nodeboot.1.gz",
+            "/usr/share/bash-completion/completions/nodeboot",
+        ] {
+            ensure!(
+                read.lines().any(|found| found == line),
+                "no {line} in {read}"
+            );
+        }
+        isolated("rpm")
+            .args(["--checksig", "--nosignature"])
+            .arg(package)
+            .run()?;
+    }
+    Ok(())
+}
+
+fn arm64(lab: &Lab, dist: &Path) -> Result<()> {
+    let qemu = lab
+        .payload
+        .debian_tools(&["qemu-user"])?
+        .0
+        .join("usr/bin/qemu-aarch64");
+    let url = lab.mirror.publish("/tool", "for arm64")?;
+    let sha256 = files::sha256(lab.mirror.published("/tool"))?;
+    let asset = json!({"name": "tool", "urls": [url], "sha256": {"arm64": sha256}, "install": {"path": "/opt/tool"}});
+    let root = lab.scratch("arm64")?;
+    let mut apply = isolated(qemu);
+    apply.arg(dist.join("nodeboot-linux-arm64"));
+    apply.args(["apply", "--config", "-", "--root"]).arg(&root);
+    let config = config_file(&json!({"assets": [asset]}))?;
+    apply.feed(config.as_bytes())?.success("apply on arm64")?;
+    ensure!(files::read(root.join("opt/tool"))? == "for arm64");
+    Ok(())
+}
+
+fn terraform(lab: &Lab) -> Result<()> {
+    let program = lab.payload.conda_tools(&["opentofu"])?.join("bin/tofu");
+    let folder = lab.scratch("terraform")?;
+    isolated("cp")
+        .arg("-r")
+        .arg(checkout("packaging"))
+        .arg(&folder)
+        .run()?;
+    let module = folder.join("packaging/terraform");
+    let tofu = |arguments: &str| {
+        let mut tofu = isolated(&program);
+        tofu.args(arguments.split(' ')).current_dir(&module);
+        tofu
+    };
+    tofu("fmt -check -recursive -diff").run()?;
+
+    let config =
+        config_file(&json!({"files": [{"path": "/etc/motd", "content": "it's ${x} $(y)"}]}))?;
+    let embedded = folder.join("node.yaml");
+    files::write(&embedded, &config)?;
+    let mut variables = json!({
+        "binary_urls": [lab.mirror.url(BINARY_PATH)],
+        "binary_sha256": files::sha256(&lab.binary)?,
+        "config_locations": ["s3://bucket/pool.yaml"],
+        "config": config,
+        "cloud": "none",
+    });
+    let evaluate = |variables: &Value| {
+        files::write(module.join("terraform.tfvars.json"), variables.to_string())?;
+        tofu("apply -auto-approve -input=false -no-color").run()?;
+        anyhow::Ok(tofu("output -raw user_data").run()? + "\n")
+    };
+    for format in ["shell", "mime", "cloud-config"] {
+        variables["format"] = format.into();
+        let configs = [
+            "--config",
+            "s3://bucket/pool.yaml",
+            "--config",
+            &embedded.to_string_lossy(),
+        ];
+        let ours = user_data(lab, &[&["--format", format], &configs[..]].concat())?;
+        let theirs = evaluate(&variables)?;
+        let meaning = |text: &str| serde_yaml::from_str::<Value>(text).ok();
+        let is_same = match format {
+            "cloud-config" => meaning(&ours).is_some() && meaning(&ours) == meaning(&theirs),
+            _ => ours == theirs,
+        };
+        ensure!(
+            is_same,
+            "nodeboot printed\n{ours}\nand the module\n{theirs}"
+        );
+    }
+    variables["config"] = "-----BEGIN PRIVATE KEY-----".into();
+    let refusal = evaluate(&variables)
+        .err()
+        .context("it embeds a private key")?;
+    ensure!(
+        format!("{refusal:#}").contains("refer to the private key"),
+        "{refusal:#}"
+    );
+    Ok(())
+}
+
+/// Today's Packer lacks its AWS plugin offline. Debian 12's has it built in, and checks its fields.
+fn packer(lab: &Lab, guest: &Guest) -> Result<()> {
+    let current = lab.payload.conda_tools(&["packer"])?.join("bin/packer");
+    let mut syntax = isolated(current);
+    syntax
+        .env("CHECKPOINT_DISABLE", "1")
+        .env("HOME", lab.scratch("packer")?);
+    syntax
+        .args(["validate", "-syntax-only"])
+        .arg(checkout("images"))
+        .run()?;
+
+    let old = lab.payload.cache.entry("packer-bookworm-1", |tree| {
+        debian::extract("bookworm", &["packer"], tree)
+    })?;
+    guest.upload(&old.join("usr/bin/packer"), "/root/packer")?;
+    guest.upload(&checkout("images"), "/root/images")?;
+    let validate = "cd /root/images; CHECKPOINT_DISABLE=1 AWS_EC2_METADATA_DISABLED=true /root/packer validate \
+        -var nodeboot=/bin/true -var config=/root/images -var name=node -var region=eu-west-1 ami.pkr.hcl";
+    guest.run(validate)?;
+    guest.run("sed -i s/ssh_username/ssh_usrname/ /root/images/ami.pkr.hcl")?;
+    ensure!(
+        !guest.try_run(validate)?.succeeded(),
+        "Packer accepts a wrong field too"
+    );
+    Ok(())
+}
+
+fn ignition(lab: &Lab) -> Result<()> {
+    let tools = lab.payload.debian_tools(&["ignition"])?;
+    let config = checkout("docs/examples/first-look.yaml");
+    let text = user_data(
+        lab,
+        &["--format=ignition", "--config", &config.to_string_lossy()],
+    )?;
+    let mut validate = tools.command("usr/bin/ignition-validate");
+    let remarks = validate
+        .arg("-")
+        .feed(text.as_bytes())?
+        .success("ignition-validate")?;
+    ensure!(remarks.is_empty(), "it remarks {remarks}");
+    Ok(())
+}
