@@ -22,7 +22,7 @@ pub fn run(lab: &Lab) -> Result<()> {
              openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=etcd -addext subjectAltName=IP:{theirs} -keyout key -out crt
              systemd-run --quiet --same-dir etcd --listen-client-urls 'https://[::]:2379' --advertise-client-urls 'https://[{theirs}]:2379' \
                  --cert-file crt --key-file key --trusted-ca-file crt --client-cert-auth
-             systemd-run --quiet --socket-property ListenStream=443 /usr/lib/systemd/systemd-socket-proxyd '[{own}]:6443'"
+             systemd-run --quiet --socket-property ListenStream=443 /usr/lib/systemd/systemd-socket-proxyd {own}:6443"
         ))?;
         Ok((outside.read("/root/crt")?, outside.read("/root/key")?))
     })?;
