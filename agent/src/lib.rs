@@ -2,21 +2,21 @@
 //!
 //! Its interface is the command line. `docs/architecture.md` says how the modules fit together.
 
-pub mod agent;
-pub mod assets;
+mod agent;
+mod assets;
 mod cli;
-pub mod clients;
-pub mod cloud;
-pub mod config;
-pub mod daemon;
+mod clients;
+mod cloud;
+mod config;
+mod daemon;
 mod delivery;
-pub mod engine;
-pub mod facts;
-pub mod host;
-pub mod logging;
-pub mod model;
-pub mod pki;
-pub mod setup;
-pub mod source;
+mod engine;
+mod facts;
+mod host;
+mod logging;
+mod model;
+mod pki;
+mod setup;
+mod source;
 
 pub use cli::main;

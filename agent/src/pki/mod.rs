@@ -15,6 +15,6 @@ pub mod token;
 
 pub use authority::{Authority, certificates};
 pub use key::{PrivateKey, ServiceAccountKey, check_pair, random};
-pub use leaf::{Defect, Issued, LeafSpec, Usage};
+pub use leaf::{Issued, LeafSpec, Usage};
 pub use request::SigningRequest;
 pub use subject::Subject;

@@ -7,6 +7,7 @@ use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::UnixTime;
 
+use super::leaf::Defect;
 use super::*;
 
 const ROOT: &str = include_str!("testdata/rsa-root.crt");

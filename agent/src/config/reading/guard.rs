@@ -4,7 +4,7 @@
 //! anyone can object. This one only skips scalars and counts. Its limit is lax, so that a rough
 //! reading refuses no valid file; the exact limit is applied to the parsed values.
 
-use super::{DEPTH_LIMIT, TOO_DEEP, Unreadable};
+use super::{DEPTH_LIMIT, TOO_DEEP, TOO_LARGE, Unreadable, VALUE_LIMIT};
 
 const LAX_DEPTH_LIMIT: usize = 4 * DEPTH_LIMIT;
 
@@ -15,8 +15,14 @@ pub(super) fn check(text: &str) -> Result<(), Unreadable> {
         Err(Unreadable::new(line, message))
     };
     let (mut at, mut brackets, mut dashes) = (0, 0usize, 0);
+    let mut separators = 0;
     while let Some(&byte) = bytes.get(at) {
         let rest = &bytes[at..];
+        // Each of these starts a value, and the scanner would hold them all in memory.
+        separators += usize::from(matches!(byte, b',' | b'-' | b':'));
+        if separators > VALUE_LIMIT {
+            return refuse(at, TOO_LARGE);
+        }
         at += match byte {
             b'\n' | b'\r' => {
                 dashes = 0;
@@ -132,6 +138,12 @@ mod tests {
             let text = format!("--- \nx: |\n  it's\ny:\n  {}", unit.repeat(1000));
             assert_eq!(check(&text).unwrap_err().message, TOO_DEEP, "{unit}");
         }
+    }
+
+    #[test]
+    fn millions_of_tiny_values_are_refused_unparsed() {
+        let text = format!("[{}]", "a,".repeat(VALUE_LIMIT + 1));
+        assert_eq!(check(&text).unwrap_err().message, TOO_LARGE);
     }
 
     #[test]

@@ -18,6 +18,8 @@ use tree::{Node, Value};
 /// The most config there may be, after decompression and alias expansion.
 pub const SIZE_LIMIT: usize = 16 << 20;
 const DEPTH_LIMIT: usize = 64;
+/// Values cost more memory than their text, so tiny ones are limited by number too.
+const VALUE_LIMIT: usize = 4_000_000;
 
 /// One file's bytes, and what to call it in messages.
 #[derive(Clone)]

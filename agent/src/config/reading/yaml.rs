@@ -6,11 +6,9 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 
 use super::tree::{Meaning, Node, Origin, Value};
 use super::{
-    DEPTH_LIMIT, NO_BREAK_HINT, NO_BREAK_SPACE, SIZE_LIMIT, TOO_DEEP, TOO_LARGE, Unreadable, guard,
+    DEPTH_LIMIT, NO_BREAK_HINT, NO_BREAK_SPACE, SIZE_LIMIT, TOO_DEEP, TOO_LARGE, Unreadable,
+    VALUE_LIMIT, guard,
 };
-
-/// Values cost more memory than their text, so tiny ones are limited by number too.
-const VALUE_LIMIT: usize = 4_000_000;
 
 /// Writes YAML that nodeboot and Go programs read alike.
 pub fn to_string(value: &serde_json::Value) -> String {

@@ -41,7 +41,9 @@ hex_digest!(Sha512, 64, "sha512", "^(sha512:)?[0-9a-fA-F]{128}$");
 
 impl Sha256 {
     pub fn of(bytes: &[u8]) -> Self {
-        Self(<sha2::Sha256 as sha2::Digest>::digest(bytes).into())
+        let mut hash = [0; 32];
+        hash.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
+        Self(hash)
     }
 }
 
