@@ -33,7 +33,6 @@ pub enum Service {
     S3,
     SecretsManager,
     Ssm,
-    Sts,
 }
 
 impl Service {
@@ -45,7 +44,6 @@ impl Service {
             Self::S3 => "s3",
             Self::SecretsManager => "secretsmanager",
             Self::Ssm => "ssm",
-            Self::Sts => "sts",
         }
     }
 
