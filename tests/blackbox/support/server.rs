@@ -94,7 +94,12 @@ impl Server {
         let key = KeyPair::generate().unwrap();
         let leaf = CertificateParams::new(["127.0.0.1".into(), SEEMINGLY_REMOTE.into()]);
         let chain = vec![leaf.unwrap().signed_by(&key, &ca).unwrap().der().clone()];
-        let tls = ServerConfig::builder_with_provider(nodeboot::source::tls::provider())
+        #[expect(
+            deprecated,
+            reason = "ring is the one provider that nodeboot is built with"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()
