@@ -134,11 +134,9 @@ impl Agent {
     }
 
     /// Applies the saved config again, with today's facts.
-    pub async fn converge(&self, deadline: Deadline) -> Result<Report> {
+    pub async fn converge(&self, options: Options, deadline: Deadline) -> Result<Report> {
         let lock = self.lock(deadline).await?;
-        let engine = self
-            .engine(&self.saved()?, Options::default(), deadline)
-            .await?;
+        let engine = self.engine(&self.saved()?, options, deadline).await?;
         engine.apply(&lock).await
     }
 

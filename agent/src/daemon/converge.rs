@@ -8,6 +8,9 @@ use tokio::time::{sleep, timeout};
 
 use super::Node;
 use super::notice::Notice;
+use crate::engine::Options;
+use crate::host::hosts_file;
+use crate::model::balancer;
 use crate::source::Deadline;
 
 const RUN_TIME: Duration = Duration::from_secs(600);
@@ -46,11 +49,29 @@ pub async fn run(node: &Node, bell: &Notify) {
     }
 }
 
+/// Addresses go first and alone: looking at the whole node can take seconds on a busy machine.
 async fn converge(node: &Node) -> Result<()> {
+    let only = [hosts_file::PATH, balancer::SETTINGS]
+        .map(String::from)
+        .into();
+    // Whatever fails here fails again below, and must not hold up the rest.
+    _ = apply(
+        node,
+        Options {
+            only,
+            ..Options::default()
+        },
+    )
+    .await;
+    apply(node, Options::default()).await
+}
+
+async fn apply(node: &Node, options: Options) -> Result<()> {
     // A task of its own, since the engine blocks on the disk and the other loops must go on.
     let agent = node.agent.clone();
     let report =
-        tokio::spawn(async move { agent.converge(Deadline::after(RUN_TIME)).await }).await??;
+        tokio::spawn(async move { agent.converge(options, Deadline::after(RUN_TIME)).await })
+            .await??;
     let errors = Vec::from_iter(report.errors.iter().map(ToString::to_string));
     ensure!(errors.is_empty(), "cannot converge: {}", errors.join("; "));
     Ok(())

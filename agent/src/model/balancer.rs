@@ -20,7 +20,7 @@ const PORT: u16 = 6444;
 const SOCKET: &str = "nodeboot-balancer.socket";
 const SERVICE: &str = "nodeboot-balancer.service";
 /// Not in `/etc/nodeboot`, which an operator may well close to other users.
-const SETTINGS: &str = "/etc/nodeboot-balancer.json";
+pub const SETTINGS: &str = "/etc/nodeboot-balancer.json";
 
 /// The file that the balancer follows. It holds no secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
