@@ -73,6 +73,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("readdress", ha::readdress, "One member and then all three come back at new addresses"),
     extended("restore", ha::restore::run, "Two disks of three are lost and then all, and one command restores each time"),
     extended("etcd", ha::etcd::run, "etcd grows to five and shrinks, and meets its quota, a late volume and a restore"),
+    extended("renewal", ha::renewal::run, "etcd's certificates are renewed with quorum held, and after a member was off"),
     extended("dns", ha::dns::run, "The responder, Knot and moto's Route 53 follow the roster"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),

@@ -6,6 +6,7 @@ pub mod etcd;
 mod failover;
 mod partition;
 mod readdress;
+pub mod renewal;
 mod replace;
 pub mod restore;
 
