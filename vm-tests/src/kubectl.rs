@@ -71,9 +71,14 @@ impl Kubectl {
 
     /// Waits until the guest's node is Ready, by a report from its present boot.
     pub fn wait_until_ready(&self, guest: &Guest) -> Result<()> {
+        self.wait_until_ready_as(guest.name(), guest)
+    }
+
+    /// For a node that is not named after its guest.
+    pub fn wait_until_ready_as(&self, name: &str, guest: &Guest) -> Result<()> {
         let boot = guest.run("cat /proc/sys/kernel/random/boot_id")?;
-        wait_for(&format!("the node {} is Ready", guest.name()), 300, || {
-            let status = &self.get(&format!("node/{}", guest.name()))?["status"];
+        wait_for(&format!("the node {name} is Ready"), 300, || {
+            let status = &self.get(&format!("node/{name}"))?["status"];
             ensure!(
                 status["nodeInfo"]["bootID"] == boot,
                 "its last report is from before it booted"

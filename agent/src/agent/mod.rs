@@ -4,6 +4,7 @@ mod instance;
 pub mod loading;
 mod memo;
 mod receipts;
+mod volume;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +24,7 @@ use crate::host::lock::RunLock;
 use crate::host::{self, Root, capabilities};
 use crate::model::{self, Resources};
 use crate::source::http::{Http, Proxies};
-use crate::source::{Deadline, Sources, tls};
+use crate::source::{Deadline, Sources};
 
 /// `NAME=value` lines, such as a store's credentials. They are read here, not by a unit, so that
 /// commands have them too.
@@ -86,6 +87,9 @@ impl Agent {
         if facts.cloud.is_none() {
             facts.cloud = self.instance(loaded, deadline).await?;
         }
+        if let (Some(us), Some(_)) = (&facts.cloud, &loaded.config.etcd.volume) {
+            facts.etcd_filesystem = self.volume_filesystem(us)?;
+        }
         Ok(facts)
     }
 
@@ -108,6 +112,7 @@ impl Agent {
         let mut engine = self.engine(loaded, options.clone(), deadline).await?;
         engine.check()?;
         let lock = self.lock(deadline).await?;
+        self.take_volume(loaded, deadline).await?;
         // The daemon may have saved newer facts while it held the lock.
         if loaded.config.runs_daemon() {
             engine = self.engine(loaded, options, deadline).await?;
@@ -199,6 +204,7 @@ impl Agent {
         options: Options,
         deadline: Deadline,
     ) -> Result<Engine> {
+        let loaded = &*self.named_by_volume(loaded, deadline).await?;
         let idle = loaded.config.downloads.idle_timeout;
         Ok(Engine {
             root: self.root.clone(),
@@ -222,7 +228,11 @@ fn http(loaded: &Loaded) -> Result<Http, Problems> {
     let mut findings = Findings::default();
     let mut authorities = Vec::new();
     for (index, secret) in config.downloads.ca_certificates.iter().enumerate() {
-        match secrets.get(secret).map(tls::certificates).transpose() {
+        match secrets
+            .get(secret)
+            .map(crate::pki::certificates)
+            .transpose()
+        {
             Ok(found) => authorities.extend(found.into_iter().flatten()),
             Err(cause) => {
                 findings.add(at!["downloads", "caCertificates", index], cause.to_string())

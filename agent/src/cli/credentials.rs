@@ -17,6 +17,7 @@ use crate::pki::pin;
 use crate::pki::token::BootstrapToken;
 use crate::setup::keys::Folder;
 use crate::setup::rotation;
+use crate::source::Location;
 
 /// On a member neither flag is needed.
 #[derive(clap::Args)]
@@ -39,9 +40,12 @@ impl Cluster {
                     .saved()
                     .ok()
                     .and_then(|saved| saved.config.control_plane);
-                agent
-                    .root
-                    .follow(plane.unwrap_or_else(ControlPlane::default).secrets)?
+                match plane.unwrap_or_else(ControlPlane::default).secrets.0 {
+                    Location::Path(folder) => agent.root.follow(folder)?,
+                    other => anyhow::bail!(
+                        "the keys are in {other}; give the folder that `init` wrote with --secrets"
+                    ),
+                }
             }
         };
         let server = self

@@ -8,12 +8,14 @@ use super::flags::Globals;
 use super::{Exit, output};
 use crate::config::Problems;
 use crate::config::components::Moment;
+use crate::config::control_plane::SECRET_FILES;
 use crate::config::values::{Mode, Span};
 use crate::host::fs;
 use crate::pki::token::BootstrapToken;
 use crate::pki::{Issued, pin};
 use crate::setup::configs::Layout;
 use crate::setup::keys::{self, Folder};
+use crate::source::http::Http;
 
 const KUBECONFIG: &str = "admin.kubeconfig";
 const ADMIN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -36,7 +38,7 @@ pub struct Args {
     token_ttl: Span,
 }
 
-pub fn run(globals: &Globals, args: Args) -> Result<Exit> {
+pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     let (now, out) = (SystemTime::now(), std::path::absolute(&args.out)?);
     let folder = Folder(out.join("secrets"));
     let bad_input = |cause: anyhow::Error| Problems::one(format!("{cause:#}"));
@@ -64,6 +66,17 @@ pub fn run(globals: &Globals, args: Args) -> Result<Exit> {
     missing
         .iter()
         .try_for_each(|(name, text)| folder.write(name, text))?;
+    // Before the configs, so that a failure here is mended by running the command again.
+    if let Some(prefix) = &args.layout.secrets {
+        let sources = globals
+            .agent()
+            .await?
+            .sources_through(Http::from_environment(), globals.deadline());
+        let texts = SECRET_FILES.map(|name| Ok((name, folder.require(name)?)));
+        prefix
+            .create_all(&sources, &texts.into_iter().collect::<Result<Vec<_>>>()?)
+            .await?;
+    }
     let (server, name) = args.layout.server();
     files.push((
         KUBECONFIG.into(),
@@ -98,13 +111,19 @@ fn own_ca(args: &Args) -> Result<Option<Issued>> {
 
 fn next_steps(args: &Args, names: &[&str], expires: Moment) -> String {
     let (out, first, seeds) = (args.out.display(), names[0], args.layout.seeds().join(", "));
+    let keys = match &args.layout.secrets {
+        Some(prefix) => {
+            format!("Let the members' role, and no worker's, read the keys under {prefix}.")
+        }
+        None => "Copy secrets/ to /etc/nodeboot/secrets on each member, and to no worker.".into(),
+    };
     format!(
         "Wrote secrets/, {} to {out}. Keep a copy of secrets/: no snapshot can be read without it.
 
 Next:
   1. Add a pod network to the configs: `controlPlane.manifests` for a CNI, or `network.bridge`.
   2. nodeboot lock --config {out}/{first} --out {out}/lock.yaml
-  3. Copy secrets/ to /etc/nodeboot/secrets on each member, and to no worker.
+  3. {keys}
   4. On every machine: nodeboot apply --config lock.yaml --config ITS.yaml
 
 Nodes look for members at {seeds}. The workers' token expires at {expires}.

@@ -6,6 +6,7 @@ mod balance;
 mod boot;
 mod credentials;
 mod daemon;
+mod enrol;
 mod etcd;
 mod flags;
 mod init;
@@ -52,7 +53,7 @@ enum Command {
     /// Turn the config's versions into URLs and hashes
     Lock(lock::Args),
     /// Create a cluster's keys and its nodes' configs
-    Init(init::Args),
+    Init(Box<init::Args>),
     /// Make join tokens
     #[command(subcommand)]
     Token(credentials::Token),
@@ -66,6 +67,8 @@ enum Command {
     /// Operate etcd, on a control-plane member
     #[command(subcommand)]
     Etcd(etcd::Command),
+    /// Get kubelet's certificate by the instance's identity, unless it has one. kubelet's unit runs this
+    Enrol,
     /// Run the loopback balancer's service
     Balance(balance::Args),
     /// Sign a config, so that nodes can refuse any other
@@ -119,12 +122,13 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Plan(args) => plan::run(globals, args).await,
         Command::Validate => validate::run(globals).await,
         Command::Lock(args) => lock::run(globals, args).await,
-        Command::Init(args) => init::run(globals, args),
+        Command::Init(args) => init::run(globals, *args).await,
         Command::Token(command) => credentials::token(globals, command).await,
         Command::Kubeconfig(args) => credentials::kubeconfig(globals, args).await,
         Command::Secrets(command) => credentials::secrets(globals, command).await,
         Command::Daemon => daemon::run(globals).await,
         Command::Etcd(command) => etcd::run(globals, command).await,
+        Command::Enrol => enrol::run(globals).await,
         Command::Balance(args) => balance::run(args).await,
         Command::Sign(args) => sign::run(globals, args),
         Command::UserData(args) => user_data::run(globals, args).await,

@@ -1,5 +1,6 @@
 //! Thin clients of the services around the node.
 
+pub mod cloud_dns;
 pub mod cluster_info;
 pub mod etcd;
 pub mod kubernetes;

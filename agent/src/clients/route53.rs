@@ -9,15 +9,19 @@ use crate::config::values::made_of;
 use crate::source::retry::{Fault, retry};
 use crate::source::{Sources, http};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Also serves Cloud DNS, whose JSON is its serialized form.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecordSet {
     /// With its trailing dot.
     pub name: String,
     /// `A`, `TXT` and so on.
+    #[serde(rename = "type")]
     pub kind: String,
     /// Zero for an alias, which has no values either.
+    #[serde(default)]
     pub ttl: u32,
     /// As in a zone file, so text is in quotes.
+    #[serde(default, rename = "rrdatas")]
     pub values: Vec<String>,
 }
 

@@ -5,6 +5,7 @@ pub mod azure;
 mod digitalocean;
 mod dmi;
 mod expiring;
+pub mod fleet;
 pub mod gce;
 mod hetzner;
 mod instance;

@@ -16,6 +16,7 @@ pub struct Session {
     pub(super) metadata: metadata::Client,
     pub(super) aws: aws::Cache,
     pub(super) gce_token: Expiring<String>,
+    pub(super) google_keys: Expiring<serde_json::Value>,
     pub(super) azure_token: Expiring<String>,
     pub(super) swift: Expiring<openstack::Swift>,
 }

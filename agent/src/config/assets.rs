@@ -11,7 +11,7 @@ use super::values::{
     Span, Version, checked_text, expect, made_of, quoted, text_value,
 };
 use super::{Findings, NodeConfig, Step, at};
-use crate::source::{Location, tls};
+use crate::source::Location;
 
 /// Declares a list item that has the keys of a download, after its `name`.
 macro_rules! downloaded {
@@ -148,7 +148,7 @@ pub struct Downloads {
 impl Downloads {
     pub(super) fn check(&self, findings: &mut Findings) {
         for (index, pem) in self.ca_certificates.iter().enumerate() {
-            if let Some(Err(cause)) = pem.inline().map(|pem| tls::certificates(pem.as_bytes())) {
+            if let Some(Err(cause)) = pem.inline().map(crate::pki::certificates) {
                 findings.add(at!["downloads", "caCertificates", index], cause.to_string());
             }
         }

@@ -23,6 +23,8 @@ pub struct Cluster {
     pub ca: Authority,
     /// A bootstrap token, which kubelet exchanges for its own certificate.
     pub token: Option<Secret>,
+    /// Join by the instance's AWS or Google Cloud identity, in place of a token.
+    pub identity: bool,
     /// The Service ranges, one per address family. 10.96.0.0/12 by default.
     pub service_cidrs: Vec<Cidr>,
     /// The ranges that all nodes' pods are in, one per address family.

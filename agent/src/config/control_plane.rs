@@ -10,12 +10,13 @@ use super::cluster::Cluster;
 use super::components::{
     Admission, Audit, Component, CoreDns, Host, JoinToken, Oidc, OwnCertificate,
 };
-use super::values::{AbsolutePath, DnsName, Secret, Secrets, Source, Span, checked_text, expect};
+use super::identities::Identities;
+use super::values::{DnsName, Secret, Secrets, Source, Span, checked_text, expect};
 use super::{Findings, at};
 use crate::source::Location;
 
 /// The files that a member reads from its secrets folder.
-const SECRET_FILES: [&str; 9] = [
+pub const SECRET_FILES: [&str; 9] = [
     "ca.crt",
     "ca.key",
     "etcd-ca.crt",
@@ -47,8 +48,8 @@ pub struct ControlPlane {
     pub member: Option<MemberName>,
     /// The names of all members, this one included.
     pub members: Vec<MemberName>,
-    /// The folder with the cluster's keys.
-    pub secrets: AbsolutePath,
+    /// The folder with the cluster's keys, a prefix in a bucket, or `ssm://PREFIX`.
+    pub secrets: Source,
     /// How long the certificates last that a member issues to itself.
     pub certificate_lifetime: Span,
     /// Let ordinary pods run on members.
@@ -66,14 +67,17 @@ pub struct ControlPlane {
     /// Kubernetes objects to keep applied, such as a CNI's.
     pub manifests: Vec<Manifest>,
     pub tokens: Vec<JoinToken>,
+    /// The cloud instances that may join as workers without a token.
+    pub identities: Identities,
 }
 
 impl Default for ControlPlane {
     fn default() -> Self {
         Self {
             member: None,
+            identities: Identities::default(),
             members: Vec::new(),
-            secrets: AbsolutePath::known("/etc/nodeboot/secrets"),
+            secrets: Source(Location::Path("/etc/nodeboot/secrets".into())),
             certificate_lifetime: Span::seconds(365 * 24 * 3600),
             schedulable: false,
             api_names: Vec::new(),
@@ -92,9 +96,12 @@ impl Default for ControlPlane {
 }
 
 impl ControlPlane {
-    /// A config that has passed its checks has one.
+    /// Until `etcd.volume` has chosen, the first of the members stands in.
     pub fn member(&self) -> &str {
-        self.member.as_deref().unwrap_or_default()
+        self.member
+            .as_ref()
+            .or(self.members.first())
+            .map_or("", |name| name)
     }
 
     pub fn members(&self) -> BTreeSet<String> {
@@ -107,7 +114,12 @@ impl ControlPlane {
     }
 
     fn file(&self, name: &str) -> Source {
-        Source(Location::Path(self.secrets.as_ref().join(name)))
+        Source(match &self.secrets.0 {
+            Location::Secret(prefix) => Location::Secret(prefix.child(name)),
+            Location::Object(prefix) => Location::Object(prefix.child(name)),
+            Location::Path(folder) => Location::Path(folder.join(name)),
+            other => other.clone(),
+        })
     }
 
     pub(super) fn references(&self) -> impl Iterator<Item = Source> {
@@ -156,6 +168,14 @@ impl ControlPlane {
             .any(|(pods, services)| pods.0.contains(&services.0) || services.0.contains(&pods.0))
         {
             findings.add(at!["cluster", "podCidrs"], "overlaps `serviceCidrs`");
+        }
+        match &self.secrets.0 {
+            Location::Path(_) | Location::Object(_) => {}
+            Location::Secret(name) if name.is_parameter_prefix() => {}
+            _ => findings.add(
+                at!["controlPlane", "secrets"],
+                "expected a folder, a bucket's URL or ssm://PREFIX",
+            ),
         }
         if self.members().len() < self.members.len() {
             findings.add(at!["controlPlane", "members"], "names a member twice");

@@ -7,14 +7,20 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{DnsName, Name, Secret, Span, quoted, text_value};
+use super::values::{DnsName, Name, Secret, Source, Span, quoted, text_value};
 use super::{Findings, NodeConfig, at};
+use crate::cloud::fleet::Tags;
+use crate::source::Location;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Discovery {
     /// Where to look for members: addresses or DNS names, each with an optional port.
     pub seeds: Vec<HostPort>,
+    /// Members are also looked for among the instances with these EC2 tags or Compute Engine labels.
+    pub tags: Tags,
+    /// A bucket or shared folder where members announce their addresses.
+    pub store: Option<Source>,
     /// The port of every member's sidecar.
     pub port: u16,
     /// How often records are exchanged.
@@ -46,6 +52,16 @@ pub struct Dns {
     pub interval: Span,
     pub rfc2136: Option<Rfc2136>,
     pub route53: Option<Route53>,
+    pub cloud_dns: Option<CloudDns>,
+}
+
+/// A zone of Google Cloud DNS.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CloudDns {
+    pub project: Name,
+    /// The managed zone's name.
+    pub zone: Name,
 }
 
 /// A name server that takes signed dynamic updates, such as BIND or Knot.
@@ -82,6 +98,8 @@ impl Default for Discovery {
     fn default() -> Self {
         Self {
             seeds: Vec::new(),
+            tags: Tags::new(),
+            store: None,
             port: 6445,
             interval: Span::seconds(2),
             timeout: Span::seconds(2),
@@ -109,11 +127,21 @@ impl Default for Dns {
             interval: Span::seconds(60),
             rfc2136: None,
             route53: None,
+            cloud_dns: None,
         }
     }
 }
 
 impl Discovery {
+    pub fn has_seeds(&self) -> bool {
+        !self.seeds.is_empty() || self.has_hints()
+    }
+
+    /// Whether there are seeds that take a call to an API.
+    pub fn has_hints(&self) -> bool {
+        !self.tags.is_empty() || self.store.is_some()
+    }
+
     pub(super) fn secrets(&self) -> impl Iterator<Item = &Secret> {
         self.dns.rfc2136.iter().map(|server| &server.key)
     }
@@ -121,6 +149,16 @@ impl Discovery {
     pub(super) fn check(&self, config: &NodeConfig, findings: &mut Findings) {
         if self.port == 0 {
             findings.add(at!["discovery", "port"], "expected a port from 1 to 65535");
+        }
+        if self
+            .store
+            .as_ref()
+            .is_some_and(|store| !matches!(store.0, Location::Path(_) | Location::Object(_)))
+        {
+            findings.add(
+                at!["discovery", "store"],
+                "expected a folder or a bucket's URL",
+            );
         }
         if self.expiry.0 < 3 * self.interval.0 {
             let message = "must be at least three times `interval`, or live members would expire";
@@ -133,13 +171,17 @@ impl Discovery {
             .control_plane
             .as_ref()
             .map(|plane| plane.members().len());
-        if *self != Self::default() && self.seeds.is_empty() && members.is_none()
-            || self.seeds.is_empty() && members > Some(1)
+        if *self != Self::default() && !self.has_seeds() && members.is_none()
+            || !self.has_seeds() && members > Some(1)
         {
             let message = "missing; give the members' addresses, or a DNS name that leads to them";
             findings.add(at!["discovery", "seeds"], message);
         }
-        if members.is_none() && (self.dns.rfc2136.is_some() || self.dns.route53.is_some()) {
+        if members.is_none()
+            && (self.dns.rfc2136.is_some()
+                || self.dns.route53.is_some()
+                || self.dns.cloud_dns.is_some())
+        {
             let message = "only control-plane members write to outside DNS";
             findings.add(at!["discovery", "dns"], message);
         }

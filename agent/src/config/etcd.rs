@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{AbsolutePath, Fragment, HttpUrl, Secret, Source, Span};
 use super::{Findings, NodeConfig, at};
+use crate::cloud::fleet::Tags;
 use crate::source::Location;
 
 /// Settings that membership depends on, or that nodeboot has a key of its own for.
@@ -32,6 +33,8 @@ pub struct Etcd {
     pub data_dir: AbsolutePath,
     /// Wait until `dataDir` is a mount point. Implied once it has been one.
     pub require_mount: bool,
+    /// Keep the data on a cloud volume, which also names the member.
+    pub volume: Option<Volume>,
     /// The size at which etcd refuses writes, in MiB.
     #[serde(rename = "quotaMiB")]
     pub quota_mib: u32,
@@ -87,11 +90,20 @@ pub struct External {
     pub key: Secret,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Volume {
+    /// The EC2 tags or Compute Engine labels of this cluster's volumes. Each volume also has
+    /// `nodeboot-member`, with a member's name.
+    pub tags: Tags,
+}
+
 impl Default for Etcd {
     fn default() -> Self {
         Self {
             data_dir: AbsolutePath::known("/var/lib/etcd"),
             require_mount: false,
+            volume: None,
             quota_mib: 2048,
             interval: Span::seconds(5),
             timeout: Span::seconds(2),
@@ -150,6 +162,26 @@ impl Etcd {
         }
         if self.data_dir.parent().is_none() {
             findings.add(at!["etcd", "dataDir"], "give etcd a folder of its own");
+        }
+        if self
+            .volume
+            .as_ref()
+            .is_some_and(|volume| volume.tags.is_empty() || self.external.is_some())
+        {
+            findings.add(
+                at!["etcd", "volume"],
+                "needs `tags` that tell this cluster's volumes from others, and no `external`",
+            );
+        }
+        let unnamed = config
+            .control_plane
+            .as_ref()
+            .is_some_and(|plane| plane.member.is_none());
+        if unnamed && self.volume.is_none() {
+            findings.add(
+                at!["controlPlane", "member"],
+                "missing; give one of `members`, or let `etcd.volume` choose",
+            );
         }
         if self.quota_mib == 0 {
             findings.add(at!["etcd", "quotaMiB"], "must be at least 1");

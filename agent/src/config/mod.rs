@@ -8,6 +8,7 @@ pub mod control_plane;
 pub mod discovery;
 pub mod etcd;
 pub mod files;
+pub mod identities;
 pub mod kernel;
 pub mod kubelet;
 pub mod network;
@@ -95,6 +96,16 @@ impl NodeConfig {
         }
         self.versions.check(findings);
         self.cluster.check(findings);
+        if self.cluster.identity
+            && (self.cluster.token.is_some()
+                || self.control_plane.is_some()
+                || !self.discovery.has_seeds())
+        {
+            findings.add(
+                at!["cluster", "identity"],
+                "is for a worker that has `discovery` and no `token`",
+            );
+        }
         self.control_plane
             .iter()
             .for_each(|plane| plane.check(&self.cluster, findings));
@@ -121,7 +132,7 @@ impl NodeConfig {
 
     /// Whether the node gets `nodeboot daemon` as a service.
     pub fn runs_daemon(&self) -> bool {
-        self.control_plane.is_some() || !self.discovery.seeds.is_empty()
+        self.control_plane.is_some() || self.discovery.has_seeds()
     }
 
     pub fn runs_etcd(&self) -> bool {

@@ -24,6 +24,7 @@ impl Scope {
 }
 
 /// All that is needed to render the node, except for facts.
+#[derive(Clone)]
 pub struct Loaded {
     pub config: NodeConfig,
     pub secrets: Secrets,
@@ -33,6 +34,7 @@ pub struct Loaded {
 }
 
 /// Something that the node must remember once it accepts the config.
+#[derive(Clone)]
 pub enum Receipt {
     Signed { series: String, serial: u64 },
     SingleUse { name: SecretName, bytes: Vec<u8> },

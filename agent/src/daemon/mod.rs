@@ -8,7 +8,9 @@ mod cluster;
 mod converge;
 mod discovery;
 mod dns;
+mod enrolment;
 pub mod etcd;
+mod hints;
 mod listener;
 mod node;
 mod notice;
@@ -18,6 +20,7 @@ use anyhow::Result;
 use sd_notify::NotifyState;
 use tokio::sync::{Notify, watch};
 
+pub use enrolment::enrol;
 pub use node::Node;
 
 use crate::pki::pin;
@@ -35,6 +38,7 @@ pub async fn run(node: &Node) -> Result<()> {
             converge::run(node, &bell),
             etcd,
             cluster::run(node),
+            hints::run(node),
             supervise(node, &cleared)
         );
         Ok(())

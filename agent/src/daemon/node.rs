@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::discovery::{Discovery, MemberKeys};
+use super::enrolment::Gate;
 use super::etcd::{Archive, Site, random_id};
 use crate::agent::Agent;
 use crate::cloud::Instance;
@@ -15,6 +16,7 @@ use crate::host::etcd_disk::EtcdDisk;
 use crate::host::{network, saved};
 use crate::model::discovery::Names;
 use crate::model::{authorities, etcd, join, kubelet};
+use crate::pki::Authority;
 use crate::source::{Deadline, Sources};
 
 pub struct Node {
@@ -26,6 +28,8 @@ pub struct Node {
     pub discovery: Arc<Discovery>,
     /// On a member that runs etcd.
     pub site: Option<Arc<Site>>,
+    /// On a member: what lets workers in by their identity.
+    pub gate: Option<Arc<Gate>>,
     instance: Option<Instance>,
 }
 
@@ -43,8 +47,11 @@ impl Node {
             let files = |stem| {
                 authorities::files(plane, secrets, stem).context("the saved config has no keys")
             };
+            let member = plane.member.as_deref();
+            let member =
+                member.context("no etcd volume has named this member; run `nodeboot apply`")?;
             let keys = MemberKeys {
-                member: plane.member().into(),
+                member: member.into(),
                 cluster: files(authorities::CLUSTER)?,
                 etcd: files(authorities::ETCD)?,
             };
@@ -55,6 +62,17 @@ impl Node {
             Some((keys, _)) => keys.cluster.certificate.clone(),
             None => agent.root.text(join::CA)?,
         };
+        let sources = agent.sources(&loaded, Deadline::NEVER)?;
+        let mut gate = None;
+        if let (Some(plane), Some((keys, _))) = (&config.control_plane, &membership) {
+            gate = Some(Arc::new(Gate::new(
+                Names::of(config).zone(),
+                plane.identities.clone(),
+                Authority::load(&keys.cluster.certificate, &keys.cluster.key)?,
+                plane.certificate_lifetime.0,
+                sources.clone(),
+            )));
+        }
         let mut roster = saved::roster(&agent.root)?;
         if roster.instance.is_empty() {
             roster.instance = random_id()?;
@@ -70,7 +88,6 @@ impl Node {
             discovery.context("cannot read the cluster's CA; run `nodeboot apply` again")?,
         );
 
-        let sources = agent.sources(&loaded, Deadline::NEVER)?;
         let mut site = None;
         if config.runs_etcd() {
             let archive = Archive {
@@ -96,6 +113,7 @@ impl Node {
             authority,
             discovery,
             site,
+            gate,
         })
     }
 

@@ -31,7 +31,12 @@ pub async fn run(node: &Node, converge: &Notify) -> Result<()> {
             .with_context(|| format!("cannot listen on port {port}; see discovery.port"))?;
         let site = node.site.clone();
         let status = Arc::new(move || Some(serde_json::json!(site.as_ref()?.status())));
-        tokio::spawn(server::serve(listener, discovery.clone(), status));
+        tokio::spawn(server::serve(
+            listener,
+            discovery.clone(),
+            status,
+            node.gate.clone(),
+        ));
     }
     tokio::join!(exchange(node, converge), save(node, converge));
     Ok(())

@@ -242,9 +242,7 @@ impl Worker {
             Spec::Sysctl(spec) => done(kernel::set_sysctl(run, resource, spec)),
             Spec::SwapOff => done(block_in_place(kernel::swap_off)),
             Spec::PinnedCa(spec) => done(certificate::fetch_ca(run, resource, spec).await),
-            Spec::Certificate(spec) => {
-                done(block_in_place(|| certificate::issue(run, resource, spec)))
-            }
+            Spec::Certificate(spec) => done(certificate::issue(run, resource, spec).await),
             Spec::HostsBlock(entries) => {
                 done(block_in_place(|| hosts::apply(run, resource, entries)))
             }

@@ -42,6 +42,9 @@ pub struct Facts {
     /// This member's seat in etcd, if etcd may run on it.
     #[serde(skip)]
     pub seat: Option<seat::Seat>,
+    /// The UUID of the filesystem on the etcd volume that this member has claimed.
+    #[serde(skip)]
+    pub etcd_filesystem: Option<String>,
 }
 
 /// From os-release.
@@ -102,6 +105,7 @@ impl Default for Facts {
             agent: AgentBinary::default(),
             roster: roster::Addresses::new(),
             seat: None,
+            etcd_filesystem: None,
         }
     }
 }

@@ -60,7 +60,7 @@ impl EtcdDisk {
         Ok(Self {
             folder: root.follow(&config.data_dir)?,
             memory: saved::path(root, "etcd.json")?,
-            require_mount: config.require_mount,
+            require_mount: config.require_mount || config.volume.is_some(),
         })
     }
 

@@ -3,7 +3,9 @@
 pub mod accounts;
 pub mod apt;
 pub mod capabilities;
+pub mod clock;
 pub mod command;
+pub mod disks;
 pub mod dpkg;
 pub mod enablement;
 pub mod etcd_disk;

@@ -2,17 +2,20 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::resource::{CaSource, Component, Entry, PinnedCa, ResourceId, Retention};
-use super::{Builder, balancer, formats};
+use super::resource::{CaSource, Command, Component, Entry, Kind, PinnedCa, ResourceId, Retention};
+use super::{Builder, agent, balancer, cloud, formats};
 use crate::config::cluster::Cluster;
 use crate::config::values::{AbsolutePath, HttpUrl, Known, Secrets};
-use crate::config::{NodeConfig, at};
+use crate::config::{NodeConfig, at, saved};
+use crate::facts::Facts;
+use crate::pki;
 use crate::pki::kubeconfig::{self, Credential, Material};
 use crate::pki::token::BootstrapToken;
-use crate::source::tls;
 
 pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
 pub const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+/// Where kubelet keeps its certificate and key.
+pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const BOOTSTRAP_KUBECONFIG: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 
 /// What kubelet is given to talk to the API server.
@@ -35,7 +38,8 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) -> Opti
     let endpoint = (cluster.endpoint.as_ref().or(balancer.as_ref()))
         .ok_or("missing; give the API server's URL, or `discovery.seeds`");
     let endpoint = out.checked(at!["cluster", "endpoint"], endpoint);
-    let token = out.checked(at!["cluster", "token"], token(cluster, secrets));
+    let token = (!cluster.identity).then(|| token(cluster, secrets));
+    let token = out.checked(at!["cluster", "token"], token.transpose());
     let source = match cluster.endpoint.is_some() {
         true => CaSource::ApiServer(endpoint?.clone()),
         false => CaSource::Sidecars(Box::new(config.discovery.clone())),
@@ -44,7 +48,13 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) -> Opti
     let kubeconfig = kubeconfig::build(
         &endpoint?.trimmed(),
         Material::File(CA),
-        Credential::Token(&token?),
+        match &token? {
+            Some(token) => Credential::Token(token),
+            None => Credential::Certificate {
+                certificate: Material::File(CLIENT_CERTIFICATE),
+                key: Material::File(CLIENT_CERTIFICATE),
+            },
+        },
     );
     let kubeconfig = out.add(Entry::secret(
         BOOTSTRAP_KUBECONFIG,
@@ -54,6 +64,17 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) -> Opti
         bootstrap_kubeconfig: Some(BOOTSTRAP_KUBECONFIG),
         inputs: vec![ca, kubeconfig],
     })
+}
+
+/// The command that gets kubelet its certificate by the instance's identity, and what it needs.
+pub fn enrolment(facts: &Facts, out: &mut Builder) -> (Command, Vec<ResourceId>) {
+    let (program, installed) = agent::binary(facts, out);
+    // It gives up before systemd would, so that the journal has the reason.
+    let arguments = vec!["enrol".into(), cloud::flag(facts), "--timeout=60s".into()];
+    let needs = installed
+        .into_iter()
+        .chain([ResourceId::new(Kind::File, saved::PATH)]);
+    (Command { program, arguments }, needs.collect())
 }
 
 fn authority(
@@ -93,7 +114,7 @@ fn pem(text: &[u8]) -> anyhow::Result<Vec<u8>> {
     let pem = BASE64_STANDARD
         .decode(compact)
         .unwrap_or_else(|_| text.to_vec());
-    tls::certificates(&pem)?;
+    pki::certificates(&pem)?;
     let has_key = pem.windows(11).any(|window| window == b"PRIVATE KEY");
     anyhow::ensure!(
         !has_key,
@@ -106,7 +127,7 @@ fn token(cluster: &Cluster, secrets: &Secrets) -> Result<String, &'static str> {
     let secret = cluster
         .token
         .as_ref()
-        .ok_or("missing; give a bootstrap token")?;
+        .ok_or("missing; give a bootstrap token, or set `identity`")?;
     let Some(bytes) = secrets.get(secret) else {
         return Ok(String::new());
     };

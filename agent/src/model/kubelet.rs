@@ -69,12 +69,18 @@ pub fn render(config: &NodeConfig, facts: &Facts, setup: Setup, out: &mut Builde
             service = service.command("ExecStartPre", &forget);
         }
     }
+    let mut after = Vec::new();
+    if config.cluster.identity {
+        let enrol;
+        (enrol, after) = join::enrolment(facts, out);
+        service = service.another_command("ExecStartPre", &enrol);
+    }
     if let Some(proxy) = setup.proxy {
         service = proxy.attach(service, &mut inputs);
     }
     inputs.push(out.add(service.dropin(UNIT)));
 
-    let mut after = out.ids(|resource| resource.id.kind == Kind::Image);
+    after.extend(out.ids(|resource| resource.id.kind == Kind::Image));
     after.extend([
         setup.base,
         containerd::unit(),

@@ -24,6 +24,7 @@ pub mod resource;
 mod sizing;
 pub mod unit_file;
 mod units;
+mod volume;
 
 pub use builder::{Builder, Resources};
 
@@ -44,6 +45,7 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     kernel::render(config, facts, &mut out);
     let base = units::base_milestone(&mut out);
 
+    volume::render(config, facts, &mut out);
     cni::render(config, facts, &mut out);
     if config.runs_containerd() {
         containerd::render(config, facts, proxy.as_ref(), &mut out);

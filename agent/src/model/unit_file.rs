@@ -24,6 +24,12 @@ impl UnitFile {
         Self(format!("{NOTICE}[{name}]\n"))
     }
 
+    /// Starts another section.
+    pub fn then(mut self, name: &str) -> Self {
+        self.0 += &format!("\n[{name}]\n");
+        self
+    }
+
     /// A setting that takes the rest of its line, such as a path. The value has no line break.
     pub fn set(mut self, key: &str, value: &str) -> Self {
         debug_assert!(!value.contains(['\n', '\r']));
@@ -35,8 +41,14 @@ impl UnitFile {
 
     /// Replaces a command setting, such as `ExecStart`.
     pub fn command(mut self, key: &str, command: &Command) -> Self {
+        self.0 += &format!("{key}=\n");
+        self.another_command(key, command)
+    }
+
+    /// Adds to a command setting.
+    pub fn another_command(mut self, key: &str, command: &Command) -> Self {
         // Variables are expanded in arguments, but not in the program's path.
-        self.0 += &format!("{key}=\n{key}={}", word(command.program.as_str()));
+        self.0 += &format!("{key}={}", word(command.program.as_str()));
         for argument in &command.arguments {
             self.0 += &format!(" \\\n    {}", word(&argument.replace('$', "$$")));
         }

@@ -84,6 +84,26 @@ impl Authority {
 
     /// Makes a new key and its certificate, which never outlives the authority.
     pub fn issue(&self, spec: &LeafSpec, now: SystemTime) -> Result<Issued> {
+        let key = key::generate()?;
+        Ok(Issued {
+            certificate: self.sign(spec, &key, now)?,
+            key: key.serialize_pem(),
+        })
+    }
+
+    /// A certificate for the key of a PEM signing request. All else comes from `spec`.
+    pub fn certify(&self, spec: &LeafSpec, request: &str, now: SystemTime) -> Result<String> {
+        let request = rcgen::CertificateSigningRequestParams::from_pem(request)
+            .context("the signing request is not valid")?;
+        self.sign(spec, &request.public_key, now)
+    }
+
+    fn sign(
+        &self,
+        spec: &LeafSpec,
+        key: &impl rcgen::PublicKeyData,
+        now: SystemTime,
+    ) -> Result<String> {
         let validity = self.parsed()?.validity().clone();
         let (start, end) = (
             validity.not_before.to_datetime(),
@@ -102,14 +122,10 @@ impl Authority {
         let mut params = spec.params()?;
         params.not_before = clock - BACKDATE;
         params.not_after = clock + spec.lifetime.min((end - clock).unsigned_abs());
-        let key = key::generate()?;
         let certificate = params
-            .signed_by(&key, &self.issuer)
+            .signed_by(key, &self.issuer)
             .with_context(|| format!("cannot issue a certificate for {}", spec.common_name))?;
-        Ok(Issued {
-            certificate: certificate.pem() + &self.chain,
-            key: key.serialize_pem(),
-        })
+        Ok(certificate.pem() + &self.chain)
     }
 
     /// The signing certificate alone.
@@ -122,18 +138,37 @@ impl Authority {
     }
 }
 
+/// Whether `both`, a certificate and its key in one PEM text, still lets `common_name` in where
+/// the CAs of `bundle` are trusted.
+pub fn is_usable(both: &str, common_name: &str, bundle: &str, now: SystemTime) -> bool {
+    let check = || {
+        let (chain, authorities) = (certificates(both)?, certificates(bundle)?);
+        let leaf = parse(&chain[0])?;
+        let signed_it = |der: &CertificateDer| {
+            parse(der).is_ok_and(|ca| leaf.verify_signature(Some(ca.public_key())).is_ok())
+        };
+        anyhow::Ok(
+            PrivateKey::from_pem(both)?.matches(leaf.public_key())
+                && super::Subject::of_certificate(&chain[0])?.common_name == common_name
+                && now < SystemTime::from(leaf.validity().not_after.to_datetime())
+                && authorities.iter().any(signed_it),
+        )
+    };
+    check().unwrap_or(false)
+}
+
 /// When a certificate of ours was issued.
 pub(super) fn issued_at(certificate: &X509Certificate) -> SystemTime {
     SystemTime::from(certificate.validity().not_before.to_datetime()) + BACKDATE
 }
 
 /// The certificates of a PEM bundle: at least one.
-pub fn certificates(bundle: &str) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_slice_iter(bundle.as_bytes())
+pub fn certificates(bundle: impl AsRef<[u8]>) -> Result<Vec<CertificateDer<'static>>> {
+    let all: Vec<_> = CertificateDer::pem_slice_iter(bundle.as_ref())
         .collect::<Result<_, _>>()
         .ok()
-        .context("malformed PEM")?;
-    ensure!(!all.is_empty(), "no PEM certificate");
+        .context("the PEM text is damaged")?;
+    ensure!(!all.is_empty(), "expected a PEM certificate");
     Ok(all)
 }
 

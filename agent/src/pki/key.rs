@@ -126,7 +126,7 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
 
 /// Fails unless the PEM `key` belongs to the first certificate of the PEM `chain`.
 pub fn check_pair(chain: &[u8], key: &[u8]) -> Result<()> {
-    let chain = super::certificates(&String::from_utf8_lossy(chain))?;
+    let chain = super::certificates(chain)?;
     let key = PrivateKey::from_pem(&String::from_utf8_lossy(key))?;
     let belongs = key.matches(super::authority::parse(&chain[0])?.public_key());
     anyhow::ensure!(belongs, "the key does not belong to the certificate");

@@ -13,7 +13,7 @@ mod tests;
 
 pub mod token;
 
-pub use authority::{Authority, certificates};
+pub use authority::{Authority, certificates, is_usable};
 pub use key::{PrivateKey, ServiceAccountKey, check_pair, random};
 pub use leaf::{Issued, LeafSpec, Usage};
 pub use request::SigningRequest;

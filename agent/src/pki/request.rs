@@ -13,6 +13,15 @@ pub struct SigningRequest {
 }
 
 impl SigningRequest {
+    /// A request for a new key, and that key, both as PEM.
+    pub fn generate(common_name: &str) -> Result<(String, String)> {
+        let (key, mut params) = (super::key::generate()?, rcgen::CertificateParams::default());
+        params
+            .distinguished_name
+            .push(rcgen::DnType::CommonName, common_name);
+        Ok((params.serialize_request(&key)?.pem()?, key.serialize_pem()))
+    }
+
     /// Reads a PEM request, and checks that its own key signed it.
     pub fn from_pem(text: &[u8]) -> Result<Self> {
         let block = pem::parse(text).context("the signing request is not PEM")?;

@@ -82,7 +82,7 @@ fn unusable_authorities_are_refused_with_the_reason() {
     for (certificate, key, reason) in [
         (ROOT, INTERMEDIATE_KEY, "does not belong"),
         (ROOT, "", "no unencrypted PEM private key"),
-        ("", ROOT_KEY, "no PEM certificate"),
+        ("", ROOT_KEY, "expected a PEM certificate"),
         (&leaf.certificate, &leaf.key, "not a CA"),
         (
             include_str!("testdata/repeated-name.crt"),
@@ -220,4 +220,26 @@ fn the_service_account_public_key_is_that_of_the_private_key() {
             .public_key_pem(),
         pair.public
     );
+}
+
+#[test]
+fn a_node_enrols_again_with_an_expired_foreign_or_broken_certificate() {
+    let (now, hour) = (SystemTime::now(), Duration::from_secs(3600));
+    let [ca, other] = ["ca", "other"].map(|name| Authority::generate(name, now).unwrap());
+    let (request, key) = SigningRequest::generate("n").unwrap();
+    let signer = Authority::load(&ca.certificate, &ca.key).unwrap();
+    let certificate = signer
+        .certify(&LeafSpec::new("n", Usage::Client, hour), &request, now)
+        .unwrap();
+    let both = format!("{certificate}{key}");
+    assert!(is_usable(&both, "n", &ca.certificate, now));
+    assert!(!is_usable(&both, "n", &ca.certificate, now + 2 * hour));
+    assert!(!is_usable(&both, "m", &ca.certificate, now));
+    assert!(!is_usable(&both, "n", &other.certificate, now));
+    assert!(!is_usable(
+        &format!("{certificate}{}", other.key),
+        "n",
+        &ca.certificate,
+        now
+    ));
 }

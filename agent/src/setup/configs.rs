@@ -11,6 +11,7 @@ use crate::config::values::{Cidr, DnsName, HttpUrl, Version};
 use crate::config::{ApiVersion, Document, Kind, NodeConfig, Problems, yaml};
 use crate::model::discovery::{API_PORT, Names};
 use crate::pki::token::BootstrapToken;
+use crate::source::secret_store::SecretName;
 
 pub const WORKER: &str = "worker";
 /// Where `init` suggests that `lock` writes.
@@ -71,6 +72,15 @@ pub struct Layout {
     /// The pod ranges, one per address family [default: 10.244.0.0/16 and fd00:244::/56, as for Services]
     #[arg(long, value_delimiter = ',', value_name = "CIDR")]
     pod_cidr: Vec<Cidr>,
+    /// Also store the keys in AWS's Parameter Store, where members then read them
+    #[arg(long, value_name = "ssm://PREFIX", value_parser = parameter_prefix)]
+    pub secrets: Option<SecretName>,
+}
+
+fn parameter_prefix(text: &str) -> Result<SecretName, String> {
+    let name = SecretName::parse(text).transpose()?;
+    name.filter(SecretName::is_parameter_prefix)
+        .ok_or("expected ssm://PREFIX".into())
 }
 
 impl Layout {
@@ -156,6 +166,9 @@ impl Layout {
             member["versions"]["etcd"] = json!(ETCD);
             let tokens = json!([{"token": token.expose(), "expires": expires}]);
             member["controlPlane"] = json!({"member": name, "members": names, "tokens": tokens});
+            if let Some(prefix) = &self.secrets {
+                member["controlPlane"]["secrets"] = json!(prefix.expose());
+            }
             files.push(file(name, member)?);
         }
         shared["cluster"]["ca"] = json!({"sha256": pin});

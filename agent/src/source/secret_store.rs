@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use super::retry::{Fault, retry};
@@ -87,6 +87,59 @@ impl SecretName {
         ];
         let options = Vec::from_iter(options.into_iter().flatten()).join("&");
         format!("{self}?{options}").trim_end_matches('?').into()
+    }
+
+    /// Whether parameters can be kept under this name.
+    pub fn is_parameter_prefix(&self) -> bool {
+        self.kind == Kind::Parameter && self.chunks.is_none() && !self.single_use
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        Self {
+            name: format!("{}/{name}", self.name.trim_end_matches('/')),
+            ..self.clone()
+        }
+    }
+
+    /// Stores each text as a parameter under this prefix. If one of them is there with another
+    /// value, nothing is written.
+    pub async fn create_all(&self, via: &Sources, texts: &[(&str, String)]) -> Result<()> {
+        let mut missing = Vec::new();
+        for (name, text) in texts {
+            let child = self.child(name);
+            if !child.holds(via, text).await? {
+                missing.push((child, text));
+            }
+        }
+        for (child, text) in missing {
+            // The tier rises by itself for a value over 4 KB, such as a long chain.
+            let input = json!({"Name": child.pieces()[0], "Value": text, "Type": "SecureString", "Tier": "Intelligent-Tiering", "Overwrite": false});
+            let what = format!("writing {child}");
+            match retry(&what, via.deadline, || {
+                self.call(via, "PutParameter", input.clone())
+            })
+            .await
+            {
+                // The first attempt may have worked, and only its reply was lost.
+                Err(error) if ApiError::has_code(&error, "ParameterAlreadyExists") => {
+                    child.holds(via, text).await?;
+                }
+                outcome => drop(outcome.with_context(|| format!("failed {what}"))?),
+            }
+        }
+        Ok(())
+    }
+
+    /// `false` if there is no such value. Another value is an error.
+    async fn holds(&self, via: &Sources, text: &str) -> Result<bool> {
+        match self.read(via).await.map_err(Fault::into_cause) {
+            Ok(held) if held.trim_ascii() == text.as_bytes().trim_ascii() => Ok(true),
+            Ok(_) => bail!(
+                "{self} holds another value, and keys are never overwritten; choose another prefix"
+            ),
+            Err(error) if is_absent(&error) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// The names that AWS knows the pieces by.
@@ -233,6 +286,23 @@ mod tests {
             assert_eq!(read(2).await.unwrap(), b"kind: NodeConfig\n");
             assert!(read(1).await.is_err() && read(3).await.is_err());
         }
+    }
+
+    #[tokio::test]
+    async fn nothing_is_written_under_a_prefix_that_holds_other_keys() {
+        let mock = Mock::start(|request| match request.text().contains("/keys/b") {
+            true => Reply::ok(r#"{"Parameter": {"Value": "theirs"}}"#),
+            false => Reply::status(400, r#"{"__type": "ParameterNotFound"}"#),
+        })
+        .await;
+        let prefix = SecretName::parse("ssm://keys").unwrap().unwrap();
+        let texts = [("a", "ours".into()), ("b", "ours".into())];
+        let refusal = prefix.create_all(&mock.as_aws(), &texts).await.unwrap_err();
+        assert!(
+            refusal.to_string().contains("never overwritten"),
+            "{refusal:#}"
+        );
+        assert_eq!(mock.lines().len(), 2);
     }
 
     #[test]

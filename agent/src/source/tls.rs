@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
@@ -12,6 +12,8 @@ use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore,
     SignatureScheme, WantsVerifier,
 };
+
+use crate::pki::certificates;
 
 /// The cryptography of every TLS client and server.
 #[expect(
@@ -26,16 +28,6 @@ pub fn client_builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
     ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .expect("ring supports the default versions")
-}
-
-/// The certificates in PEM text, of which there must be at least one.
-pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> = CertificateDer::pem_slice_iter(pem)
-        .collect::<Result<_, _>>()
-        .ok()
-        .context("the PEM text is damaged")?;
-    ensure!(!found.is_empty(), "expected a PEM certificate");
-    Ok(found)
 }
 
 /// Trusts the system's authorities (or `SSL_CERT_FILE` and `SSL_CERT_DIR`), and `extra`.
@@ -59,11 +51,11 @@ pub fn public(extra: &[CertificateDer<'static>]) -> Result<ClientConfig> {
 /// Trusts only `authority`, and presents a certificate. All three are PEM.
 pub fn mutual(authority: &str, certificate: &str, key: &str) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(authority.as_bytes())?);
+    roots.add_parsable_certificates(certificates(authority)?);
     let key = rustls::pki_types::PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
     let builder = client_builder().with_root_certificates(roots);
     Ok(builder.with_client_auth_cert(
-        certificates(certificate.as_bytes())?,
+        certificates(certificate)?,
         key.context("the key is not PEM")?,
     )?)
 }

@@ -1,6 +1,7 @@
 //! Stand-ins for clouds, inside the lab's network. They end with the scenario.
 
 pub mod aws;
+pub mod aws_cluster;
 pub mod server;
 pub mod stores;
 

@@ -1,6 +1,7 @@
 //! The stories that the lab can tell. To add one, write a file and give it a line here.
 
 mod apt;
+mod aws;
 mod cgroup2;
 mod cloud_init;
 mod guests;
@@ -81,6 +82,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("install", install::run, "User data outlasts bad mirrors; the node reboots offline; a copy of its disk is a new node"),
     extended("cloud-init", cloud_init::run, "A stock VM with cloud-init and only the output of user-data becomes a Ready node"),
     extended("packages", packages::run, "The .deb, the .rpm, the arm64 binary, and the Terraform and Packer files"),
+    extended("aws", aws::run, "On emulated AWS: config from S3, keys from SSM, seeds from tags, and joining by identity"),
     extended("vms", vms::run, "The lab itself: a VM takes user data and a volume, and loses unsynced writes"),
     extended("cgroup2", cgroup2::run, "The lab itself, run through sudo on a host with cgroup v2 only"),
 ];

@@ -1,5 +1,6 @@
 //! A client of a member's sidecar: JSON over HTTPS. Unknown fields are ignored.
 
+pub mod hints;
 pub mod seeds;
 
 use std::collections::BTreeSet;
@@ -7,10 +8,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 
 use crate::config::discovery::Discovery;
-use crate::source::{http, tls};
+use crate::source::{Sources, http, tls};
 
 /// `GET` for anybody. A member may `POST` its own records, and gets the same answer.
 pub const ROSTER: &str = "/v1/roster";
@@ -18,6 +20,9 @@ pub const ROSTER: &str = "/v1/roster";
 pub const AUTHORITY: &str = "/v1/ca";
 /// `GET` for members: the state of this member's etcd.
 pub const STATUS: &str = "/v1/etcd";
+
+/// `POST` for anybody: a worker's proof of identity, for its certificate.
+pub const ENROLMENT: &str = "/v1/enrol";
 
 pub const MESSAGE_LIMIT: usize = 512 << 10;
 
@@ -68,6 +73,7 @@ impl Request<'_> {
 /// is trusted until `check` has returned it.
 pub async fn fetch_authority(
     settings: &Discovery,
+    sources: &Sources,
     check: impl Fn(&str) -> Result<String>,
 ) -> Result<String> {
     let http = http::direct(tls::unauthenticated())
@@ -83,9 +89,13 @@ pub async fn fetch_authority(
         let offered = String::from_utf8(request.bytes(to).await?)?;
         check(&offered).with_context(|| format!("the sidecar at {to} has another CA"))
     };
-    let outcomes = seeds::ask_all(settings, &BTreeSet::new(), &ask).await;
+    let mut outcomes = seeds::ask_all(settings, &BTreeSet::new(), &ask).await;
+    if !outcomes.iter().any(Result::is_ok) {
+        let hinted = hints::find(settings, sources).await?.into_iter();
+        outcomes.extend(join_all(hinted.map(|ip| ask((ip, settings.port).into()))).await);
+    }
     outcomes
         .into_iter()
         .reduce(Result::or)
-        .context("discovery.seeds leads to no address")?
+        .context("`discovery` leads to no address")?
 }

@@ -52,7 +52,7 @@ pub struct Call {
 
 impl Call {
     /// The call's headers, with those that sign it.
-    fn signed_headers(
+    pub(super) fn signed_headers(
         &self,
         with: Credentials,
         at: SystemTime,

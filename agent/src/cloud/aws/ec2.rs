@@ -1,12 +1,16 @@
 //! The few calls of the EC2 API that a node makes.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
 use anyhow::{Context, Result};
 use reqwest::Method;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Aws, Service, from_xml};
-use crate::cloud::PodCapacity;
+use crate::cloud::fleet::{Holder, Tags, Volume};
+use crate::cloud::{Instance, PodCapacity, instance};
 use crate::source::Sources;
 use crate::source::retry::retry;
 
@@ -96,4 +100,134 @@ pub async fn pod_capacity(via: &Sources, instance_type: &str) -> Result<PodCapac
         // Bare metal names no hypervisor, and is built on Nitro.
         takes_prefixes: found.hypervisor.as_deref() != Some("xen"),
     })
+}
+
+#[derive(Deserialize)]
+struct Tag {
+    key: String,
+    #[serde(default)]
+    value: String,
+}
+
+impl Set<Tag> {
+    fn into_map(self) -> BTreeMap<String, String> {
+        self.item
+            .into_iter()
+            .map(|tag| (tag.key, tag.value))
+            .collect()
+    }
+}
+
+fn filters(tags: &Tags, (name, value): (&str, &str)) -> Parameters {
+    let tags = tags
+        .iter()
+        .map(|(key, value)| (format!("tag:{key}"), &**value));
+    let all = tags.chain([(name.to_owned(), value)]).zip(1..);
+    all.flat_map(|((name, value), n)| {
+        [
+            (format!("Filter.{n}.Name"), name),
+            (format!("Filter.{n}.Value.1"), value.to_owned()),
+        ]
+    })
+    .collect()
+}
+
+// Neither list below has pages: EC2 makes them only for a caller that sets MaxResults.
+
+pub(in crate::cloud) async fn addresses(via: &Sources, tags: &Tags) -> Result<Vec<IpAddr>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Answer {
+        reservation_set: Set<Reservation>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Reservation {
+        instances_set: Set<Machine>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Machine {
+        private_ip_address: Option<String>,
+        ipv6_address: Option<String>,
+    }
+    let parameters = filters(tags, ("instance-state-name", "running"));
+    let answer: Answer = call(via, "DescribeInstances", &parameters).await?;
+    let machines = answer
+        .reservation_set
+        .item
+        .into_iter()
+        .flat_map(|one| one.instances_set.item);
+    Ok(instance::addresses(machines.flat_map(|one| {
+        [one.private_ip_address, one.ipv6_address]
+    })))
+}
+
+pub(in crate::cloud) async fn volumes(
+    via: &Sources,
+    us: &Instance,
+    tags: &Tags,
+) -> Result<Vec<Volume>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Answer {
+        volume_set: Set<Described>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Described {
+        volume_id: String,
+        status: String,
+        #[serde(default)]
+        attachment_set: Set<Attachment>,
+        #[serde(default)]
+        tag_set: Set<Tag>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Attachment {
+        instance_id: Option<String>,
+        status: String,
+    }
+    let zone = us
+        .zone
+        .as_deref()
+        .context("the instance's zone is not known")?;
+    let answer: Answer = call(
+        via,
+        "DescribeVolumes",
+        &filters(tags, ("availability-zone", zone)),
+    )
+    .await?;
+    let convert = |volume: Described| {
+        let is_ours = |one: &Attachment| {
+            one.instance_id.as_ref() == Some(&us.id) && one.status.starts_with("attach")
+        };
+        let holder = match &volume.attachment_set.item[..] {
+            [only] if is_ours(only) => Holder::Us {
+                serial: volume.volume_id.replace('-', ""),
+            },
+            _ if volume.status == "available" => Holder::Nobody,
+            _ => Holder::Another,
+        };
+        Volume {
+            id: volume.volume_id,
+            tags: volume.tag_set.into_map(),
+            holder,
+        }
+    };
+    Ok(answer.volume_set.item.into_iter().map(convert).collect())
+}
+
+pub(in crate::cloud) async fn attach(via: &Sources, us: &Instance, volume: &str) -> Result<()> {
+    // Always the same name, so that EC2 itself refuses a second volume while its lists lag behind.
+    let parameters = [
+        ("VolumeId", volume),
+        ("InstanceId", &us.id),
+        ("Device", "/dev/xvdu"),
+    ];
+    let parameters = parameters.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    call::<IgnoredAny>(via, "AttachVolume", &parameters.into())
+        .await
+        .map(drop)
 }

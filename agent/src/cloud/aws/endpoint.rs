@@ -18,6 +18,12 @@ impl Region {
         Self("us-east-1".into())
     }
 
+    /// Each partition numbers its accounts by itself.
+    pub fn shares_partition_with(&self, other: &Self) -> bool {
+        let same = |prefix| self.starts_with(prefix) == other.starts_with(prefix);
+        same("cn-") && same("us-gov-")
+    }
+
     pub fn dns_suffix(&self) -> &'static str {
         match self.starts_with("cn-") {
             true => "amazonaws.com.cn",
@@ -33,6 +39,7 @@ pub enum Service {
     S3,
     SecretsManager,
     Ssm,
+    Sts,
 }
 
 impl Service {
@@ -44,6 +51,7 @@ impl Service {
             Self::S3 => "s3",
             Self::SecretsManager => "secretsmanager",
             Self::Ssm => "ssm",
+            Self::Sts => "sts",
         }
     }
 

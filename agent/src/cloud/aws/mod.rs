@@ -4,6 +4,7 @@ mod api;
 mod credentials;
 pub mod ec2;
 mod endpoint;
+pub mod identity;
 mod imds;
 mod instance;
 

@@ -1,15 +1,16 @@
 //! Calls to Google's APIs as the instance's service account.
 
-use anyhow::anyhow;
+use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::{Method, RequestBuilder, StatusCode};
 use serde::Deserialize;
+use serde_json::Value;
 use url::Url;
 
 use super::METADATA;
 use crate::cloud::expiring::Lease;
 use crate::source::Sources;
-use crate::source::http::Refusal;
-use crate::source::retry::Fault;
+use crate::source::http::{self, Refusal};
+use crate::source::retry::{Fault, retry};
 
 #[derive(Clone, Copy)]
 pub struct Google<'a>(pub &'a Sources);
@@ -22,6 +23,42 @@ impl Google<'_> {
             Some(token) => request.bearer_auth(token),
             None => request,
         })
+    }
+
+    /// A GET, or a POST of `body`. It is retried.
+    pub async fn call(self, url: &Url, body: Option<&Value>) -> Result<Value> {
+        let what = format!("calling {}", url.path());
+        let answer = retry(&what, self.0.deadline, || async {
+            let request = match body {
+                Some(body) => self.request(Method::POST, url.clone()).await?.json(body),
+                None => self.request(Method::GET, url.clone()).await?,
+            };
+            let response = http::send(request, http::IDLE).await?;
+            if !response.status().is_success() {
+                return Err(refused(self.0, &Refusal::read(response).await).await);
+            }
+            Ok(crate::cloud::json(
+                &http::small_body(response).await?,
+                "the answer",
+            )?)
+        });
+        answer.await.with_context(|| format!("failed {what}"))
+    }
+
+    /// Every page of a list.
+    pub async fn pages(self, url: &Url) -> Result<Vec<Value>> {
+        let (mut pages, mut next) = (Vec::new(), url.clone());
+        loop {
+            let page = self.call(&next, None).await?;
+            let token = page["nextPageToken"]
+                .as_str()
+                .filter(|token| !token.is_empty());
+            let after = token.map(|token| http::with_query(url.clone(), &[("pageToken", token)]));
+            pages.push(page);
+            let Some(after) = after else { return Ok(pages) };
+            ensure!(after != next, "{} repeats a page", url.path());
+            next = after;
+        }
     }
 
     async fn token(self) -> Result<Option<String>, Fault> {
@@ -48,7 +85,7 @@ impl Google<'_> {
 
 /// A refusal in Google's words. A token that it refuses is fetched anew for the next attempt.
 pub async fn refused(via: &Sources, refusal: &Refusal) -> Fault {
-    let said: serde_json::Value = serde_json::from_slice(&refusal.body).unwrap_or_default();
+    let said: Value = serde_json::from_slice(&refusal.body).unwrap_or_default();
     let message = said["error"]["message"].as_str().unwrap_or_default();
     let reason = said["error"]["errors"][0]["reason"].as_str();
     // Some of Google's APIs throttle with a 403.

@@ -1,6 +1,8 @@
 //! Google Cloud.
 
 mod api;
+pub(super) mod compute;
+pub mod identity;
 mod instance;
 
 pub use api::{Google, refused};

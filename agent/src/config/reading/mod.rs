@@ -36,7 +36,7 @@ impl Document {
 }
 
 /// Remembers which file and line every value came from.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Origins {
     names: Vec<String>,
     tree: Node,

@@ -30,7 +30,7 @@ async fn backend(ca: &Issued, ready: Arc<AtomicBool>) -> SocketAddr {
         .unwrap();
     let server = server
         .with_no_client_auth()
-        .with_single_cert(tls::certificates(leaf.certificate.as_bytes()).unwrap(), key);
+        .with_single_cert(crate::pki::certificates(&leaf.certificate).unwrap(), key);
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(server.unwrap()));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();

@@ -12,7 +12,7 @@ use rustls::{ClientConfig, ServerConfig};
 
 use super::trust::{self, Trust};
 use crate::model::discovery::Names;
-use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, Usage};
+use crate::pki::{self, Authority, Issued, LeafSpec, PrivateKey, Usage};
 use crate::source::{http, tls};
 
 const RENEW_AFTER: Duration = Duration::from_secs(24 * 3600);
@@ -106,18 +106,16 @@ impl Keyring {
         )?;
         let etcd_roots = trust::roots(&keys.etcd.certificate)?;
 
-        let clients =
-            WebPkiClientVerifier::builder_with_provider(etcd_roots.clone(), tls::provider());
+        let clients = WebPkiClientVerifier::builder_with_provider(etcd_roots, tls::provider());
         let server = ServerConfig::builder_with_provider(tls::provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_client_cert_verifier(clients.allow_unauthenticated().build()?)
             .with_single_cert(chain(&serving)?, key(&serving)?)?;
-        let to_etcd = tls::client_builder().with_root_certificates(etcd_roots);
         let member = MemberCredentials {
             key: PrivateKey::from_pem(&serving.key)?,
             certificate: serving.certificate,
             server: Arc::new(server),
-            etcd: to_etcd.with_client_auth_cert(chain(&client)?, key(&client)?)?,
+            etcd: tls::mutual(&keys.etcd.certificate, &client.certificate, &client.key)?,
         };
         let http = http::direct(to_sidecars.with_client_auth_cert(chain(&client)?, key(&client)?)?);
         Ok(Credentials {
@@ -129,7 +127,7 @@ impl Keyring {
 }
 
 fn chain(issued: &Issued) -> Result<Vec<CertificateDer<'static>>> {
-    tls::certificates(issued.certificate.as_bytes())
+    pki::certificates(&issued.certificate)
 }
 
 fn key(issued: &Issued) -> Result<PrivateKeyDer<'static>> {

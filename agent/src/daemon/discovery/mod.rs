@@ -69,6 +69,8 @@ struct State {
     /// even after the config has stopped naming it.
     listed: Option<BTreeSet<String>>,
     refusals: Notice,
+    /// What tags and the store last led to.
+    hints: Vec<IpAddr>,
 }
 
 impl Discovery {
@@ -90,6 +92,7 @@ impl Discovery {
                 named: named.unwrap_or_default(),
                 listed: Some(BTreeSet::new()),
                 refusals: Notice::default(),
+                hints: Vec::new(),
             }),
             instance: saved.instance,
             started: now_millis(),

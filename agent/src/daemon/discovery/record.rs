@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::trust::Trust;
 use crate::config::control_plane::MemberName;
 use crate::pki::PrivateKey;
-use crate::source::tls;
 
 /// Keeps a record's signature from meaning anything else, such as a TLS handshake.
 const CONTEXT: &str = "nodeboot record v1\n";
@@ -65,7 +64,7 @@ pub struct Signed {
 
 impl Signed {
     pub fn verify(&self, trust: &Trust, now: u64) -> Result<Record> {
-        let chain = tls::certificates(self.certificate.as_bytes())?;
+        let chain = crate::pki::certificates(&self.certificate)?;
         let now = UnixTime::since_unix_epoch(Duration::from_millis(now));
         let signer = trust.member(&chain[0], &chain[1..], now)?;
         let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0])?;

@@ -6,7 +6,8 @@ use anyhow::Result;
 use futures_util::future::{join, join_all};
 
 use super::{Discovery, Exchange};
-use crate::clients::sidecar::{ROSTER, Request, seeds};
+use crate::clients::sidecar::{ROSTER, Request, hints, seeds};
+use crate::source::Sources;
 
 impl Discovery {
     /// Exchanges records once. `favourite` is a worker's memory of the last sidecar that answered.
@@ -36,7 +37,11 @@ impl Discovery {
         {
             return Ok(());
         }
-        let known = self.sidecars();
+        let mut known = self.sidecars();
+        if !self.hears_everyone() {
+            let at = |address: &_| SocketAddr::new(*address, self.settings.port);
+            known.extend(self.state().hints.iter().map(at));
+        }
         let (direct, seeded) = join(
             join_all(known.iter().map(|to| ask(*to))),
             seeds::ask_all(&self.settings, &known, &ask),
@@ -52,6 +57,12 @@ impl Discovery {
             }
             _ => Ok(()),
         }
+    }
+
+    pub async fn refresh_hints(&self, sources: &Sources) -> Result<()> {
+        let found = hints::find(&self.settings, sources).await?;
+        self.state().hints = found;
+        Ok(())
     }
 
     pub fn hears_everyone(&self) -> bool {

@@ -1,5 +1,5 @@
-//! A member's listener. Anybody may read the roster and the CA; the rest takes a client
-//! certificate from etcd's CA.
+//! A member's listener. Anybody may read the roster and the CA, and apply to enrol; the rest takes
+//! a client certificate from etcd's CA.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,12 +13,14 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::Discovery;
-use crate::clients::sidecar::{AUTHORITY, MESSAGE_LIMIT, ROSTER, STATUS};
+use crate::clients::sidecar::{AUTHORITY, ENROLMENT, MESSAGE_LIMIT, ROSTER, STATUS};
+use crate::daemon::enrolment::Gate;
 use crate::daemon::listener;
 
 const CONNECTIONS: usize = 1024;
@@ -31,8 +33,13 @@ const HEADER_LIMIT: usize = 8192;
 /// Gives the body of [`STATUS`].
 pub type StatusSource = Arc<dyn Fn() -> Option<serde_json::Value> + Send + Sync>;
 
-pub async fn serve(listener: TcpListener, discovery: Arc<Discovery>, status: StatusSource) {
-    let handle = |stream| connection(stream, discovery.clone(), status.clone());
+pub async fn serve(
+    listener: TcpListener,
+    discovery: Arc<Discovery>,
+    status: StatusSource,
+    gate: Option<Arc<Gate>>,
+) {
+    let handle = |stream| connection(stream, discovery.clone(), status.clone(), gate.clone());
     listener::serve(listener, CONNECTIONS, LIFETIME + 2 * PATIENCE, handle).await;
 }
 
@@ -40,6 +47,7 @@ async fn connection(
     stream: TcpStream,
     discovery: Arc<Discovery>,
     status: StatusSource,
+    gate: Option<Arc<Gate>>,
 ) -> Result<()> {
     let acceptor = TlsAcceptor::from(discovery.keyring.current()?.member()?.server.clone());
     let stream = timeout(PATIENCE, acceptor.accept(stream)).await??;
@@ -47,7 +55,7 @@ async fn connection(
     let opened = Instant::now();
     let service = hyper::service::service_fn(|request| async {
         let mut response = Response::new(Full::<Bytes>::default());
-        match answer(request, is_member, &discovery, &status).await {
+        match answer(request, is_member, &discovery, &status, gate.as_deref()).await {
             Ok(body) => *response.body_mut() = body.into(),
             Err(code) => *response.status_mut() = code,
         }
@@ -70,6 +78,7 @@ async fn answer(
     is_member: bool,
     discovery: &Discovery,
     status: &StatusSource,
+    gate: Option<&Gate>,
 ) -> Result<Vec<u8>, StatusCode> {
     match (request.method(), request.uri().path()) {
         (&Method::GET, AUTHORITY) => Ok(discovery.authority.clone().into()),
@@ -77,20 +86,27 @@ async fn answer(
         (_, ROSTER | STATUS) if !is_member => Err(StatusCode::FORBIDDEN),
         (&Method::GET, STATUS) => json(&status().ok_or(StatusCode::NOT_FOUND)?),
         (&Method::POST, ROSTER) => {
-            let body = timeout(
-                PATIENCE,
-                Limited::new(request.into_body(), MESSAGE_LIMIT).collect(),
-            )
-            .await;
-            let body = body
-                .or(Err(StatusCode::REQUEST_TIMEOUT))?
-                .or(Err(StatusCode::PAYLOAD_TOO_LARGE))?;
-            discovery
-                .absorb(serde_json::from_slice(&body.to_bytes()).or(Err(StatusCode::BAD_REQUEST))?);
+            discovery.absorb(body(request).await?);
             json(&discovery.offer())
+        }
+        (&Method::POST, ENROLMENT) => {
+            let verdict = gate
+                .ok_or(StatusCode::NOT_FOUND)?
+                .judge(&body(request).await?)
+                .await;
+            json(&verdict.ok_or(StatusCode::SERVICE_UNAVAILABLE)?)
         }
         _ => Err(StatusCode::NOT_FOUND),
     }
+}
+
+async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, StatusCode> {
+    let body = Limited::new(request.into_body(), MESSAGE_LIMIT).collect();
+    let body = timeout(PATIENCE, body)
+        .await
+        .or(Err(StatusCode::REQUEST_TIMEOUT))?
+        .or(Err(StatusCode::PAYLOAD_TOO_LARGE))?;
+    serde_json::from_slice(&body.to_bytes()).or(Err(StatusCode::BAD_REQUEST))
 }
 
 fn json(value: &impl Serialize) -> Result<Vec<u8>, StatusCode> {

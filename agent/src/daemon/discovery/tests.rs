@@ -74,6 +74,7 @@ impl Cluster {
             listener,
             node.clone(),
             Arc::new(|| Some(true.into())),
+            None,
         ));
         (node, address)
     }
@@ -276,15 +277,19 @@ async fn the_authority_is_fetched_only_if_it_has_the_pin() {
     let [right, wrong] =
         [&cluster.ca, &cluster.etcd].map(|ca| pin::of_pem(&ca.certificate).unwrap());
     assert_eq!(
-        fetch_authority(&settings, |offered| pin::select(offered, &right))
-            .await
-            .unwrap(),
+        fetch_authority(&settings, &crate::cloud::mock::sources(&[]), |offered| {
+            pin::select(offered, &right)
+        })
+        .await
+        .unwrap(),
         cluster.ca.certificate
     );
     assert!(
-        fetch_authority(&settings, |offered| pin::select(offered, &wrong))
-            .await
-            .is_err()
+        fetch_authority(&settings, &crate::cloud::mock::sources(&[]), |offered| {
+            pin::select(offered, &wrong)
+        })
+        .await
+        .is_err()
     );
 }
 

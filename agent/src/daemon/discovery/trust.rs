@@ -30,7 +30,7 @@ pub fn member_spec(names: &Names, member: &str, lifetime: Duration) -> LeafSpec 
 
 pub fn roots(bundle: &str) -> Result<Arc<RootCertStore>> {
     let mut roots = RootCertStore::empty();
-    for certificate in tls::certificates(bundle.as_bytes())? {
+    for certificate in crate::pki::certificates(bundle)? {
         roots
             .add(certificate)
             .context("a CA certificate is not valid")?;

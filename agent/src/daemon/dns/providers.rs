@@ -8,6 +8,7 @@ use hickory_proto::rr::{Name, RecordType};
 
 use super::outside::{Change, MANAGED, Provider, Set, Sets, sets};
 use super::zone::absolute;
+use crate::clients::cloud_dns::CloudDns;
 use crate::clients::rfc2136::Rfc2136;
 use crate::clients::route53::{self, RecordSet, Route53};
 use crate::config::discovery::Dns;
@@ -28,6 +29,9 @@ pub fn configured(
     }
     if let Some(zone) = &config.route53 {
         providers.push(Box::new(Route53::new(sources, &zone.zone_id)?));
+    }
+    if let Some(zone) = &config.cloud_dns {
+        providers.push(Box::new(CloudDns::new(sources, &zone.project, &zone.zone)?));
     }
     Ok(providers)
 }
@@ -62,51 +66,114 @@ impl Provider for Rfc2136 {
     }
 }
 
+fn from_wire(listed: Vec<RecordSet>) -> Sets {
+    let convert = |set: RecordSet| {
+        let values = set
+            .values
+            .iter()
+            .map(|value| value.trim_matches('"').to_owned())
+            .collect();
+        Some((
+            (absolute(&set.name).ok()?, set.kind.parse().ok()?),
+            Set {
+                ttl: set.ttl,
+                values,
+            },
+        ))
+    };
+    listed.into_iter().filter_map(convert).collect()
+}
+
+/// The set before and after the change.
+fn to_wire(change: &Change) -> (Option<RecordSet>, Option<RecordSet>) {
+    let quote = if change.kind == RecordType::TXT {
+        "\""
+    } else {
+        ""
+    };
+    let wire = |set: &Set| RecordSet {
+        name: change.name.to_ascii(),
+        kind: change.kind.to_string(),
+        ttl: set.ttl,
+        values: set
+            .values
+            .iter()
+            .map(|value| format!("{quote}{value}{quote}"))
+            .collect(),
+    };
+    (
+        change.old.as_ref().map(wire),
+        sets(&change.new).values().next().map(wire),
+    )
+}
+
 impl Provider for Route53 {
     fn read<'a>(&'a self, _: &'a BTreeSet<Name>) -> BoxFuture<'a, Result<Sets>> {
-        let convert = |set: RecordSet| {
-            let values = set
-                .values
-                .iter()
-                .map(|value| value.trim_matches('"').to_owned())
-                .collect();
-            Some((
-                (absolute(&set.name).ok()?, set.kind.parse().ok()?),
-                Set {
-                    ttl: set.ttl,
-                    values,
-                },
-            ))
-        };
-        Box::pin(async move { Ok(self.list().await?.into_iter().filter_map(convert).collect()) })
+        Box::pin(async move { self.list().await.map(from_wire) })
     }
 
     fn write<'a>(&'a self, changes: &'a [Change]) -> BoxFuture<'a, Result<()>> {
-        let convert = |change: &Change| {
-            let quote = if change.kind == RecordType::TXT {
-                "\""
-            } else {
-                ""
-            };
-            let wire = |set: &Set| RecordSet {
-                name: change.name.to_ascii(),
-                kind: change.kind.to_string(),
-                ttl: set.ttl,
-                values: set
-                    .values
-                    .iter()
-                    .map(|value| format!("{quote}{value}{quote}"))
-                    .collect(),
-            };
-            match (&change.old, sets(&change.new).values().next()) {
-                (None, Some(new)) => Some(route53::Change::Create(wire(new))),
-                (Some(_), Some(new)) => Some(route53::Change::Upsert(wire(new))),
-                (old, None) => old.as_ref().map(|old| route53::Change::Delete(wire(old))),
-            }
+        let convert = |change| match to_wire(change) {
+            (None, Some(new)) => Some(route53::Change::Create(new)),
+            (Some(_), Some(new)) => Some(route53::Change::Upsert(new)),
+            (old, None) => old.map(route53::Change::Delete),
         };
-        Box::pin(async move {
-            self.change(&Vec::from_iter(changes.iter().filter_map(convert)))
-                .await
-        })
+        let changes = Vec::from_iter(changes.iter().filter_map(convert));
+        Box::pin(async move { self.change(&changes).await })
+    }
+}
+
+impl Provider for CloudDns {
+    fn read<'a>(&'a self, _: &'a BTreeSet<Name>) -> BoxFuture<'a, Result<Sets>> {
+        Box::pin(async move { self.list().await.map(from_wire) })
+    }
+
+    fn write<'a>(&'a self, changes: &'a [Change]) -> BoxFuture<'a, Result<()>> {
+        let (old, new): (Vec<_>, Vec<_>) = changes.iter().map(to_wire).unzip();
+        let present = |sets: Vec<Option<_>>| sets.into_iter().flatten().collect();
+        Box::pin(self.change(present(old), present(new)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hickory_proto::rr::rdata::TXT;
+    use hickory_proto::rr::{RData, Record};
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cloud::mock::{Mock, Reply, sources};
+
+    #[tokio::test]
+    async fn cloud_dns_replaces_a_set_by_deleting_exactly_what_it_read() {
+        let set = |text| json!({"name": "a.test.", "type": "TXT", "ttl": 5, "rrdatas": [text]});
+        let mock =
+            Mock::start(move |_| Reply::ok(json!({"rrsets": [set("\"old\"")]}).to_string())).await;
+        let via = sources(&[("CLOUDSDK_API_ENDPOINT_OVERRIDES_DNS", &mock.url)]);
+        let zone = CloudDns::new(&via, "p", "z").unwrap();
+        let ((name, kind), old) = zone
+            .read(&BTreeSet::new())
+            .await
+            .unwrap()
+            .pop_first()
+            .unwrap();
+        let new = vec![Record::from_rdata(
+            name.clone(),
+            5,
+            RData::TXT(TXT::try_new([&b"new"[..]].into_iter()).unwrap()),
+        )];
+        zone.write(&[Change {
+            name,
+            kind,
+            old: Some(old),
+            new,
+        }])
+        .await
+        .unwrap();
+
+        let sent = &mock.requests()[1];
+        assert_eq!(sent.line(), "POST /projects/p/managedZones/z/changes");
+        let expected = json!({"deletions": [set("\"old\"")], "additions": [set("\"new\"")]});
+        assert_eq!(sent.text().parse::<Value>().unwrap(), expected);
     }
 }

@@ -1,8 +1,8 @@
 //! The cluster's pinned CA, and certificates issued on the node. Neither is ever pruned.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::task::block_in_place;
 
 use super::Verdict;
@@ -11,9 +11,14 @@ use crate::config::values::{AbsolutePath, Mode};
 use crate::engine::report::Action;
 use crate::engine::run::Run;
 use crate::engine::tree::{self, Placing, What};
+use crate::host::{clock, systemd};
 use crate::model::resource::{CaSource, Certificate, PinnedCa, Resource};
 use crate::pki::pin;
+use crate::source::Deadline;
 use crate::source::retry::{Fault, retry};
+
+/// A run holds the lock, so it fails rather than wait long. The next one waits again.
+const CLOCK_PATIENCE: Duration = Duration::from_secs(60);
 
 fn write(run: &Run, resource: &Resource, files: &[(&AbsolutePath, &str, Mode)]) -> Result<()> {
     let placings = files.iter().map(|(path, text, mode)| Placing {
@@ -59,7 +64,7 @@ pub async fn fetch_ca(run: &Run, resource: &Resource, ca: &PinnedCa) -> Result<(
             // Seeds may lead to another cluster's sidecars until ours are up, so that is retried too.
             CaSource::Sidecars(discovery) => {
                 let fetch = || async {
-                    sidecar::fetch_authority(discovery, |offered| pinned(ca, offered))
+                    sidecar::fetch_authority(discovery, &run.sources, |offered| pinned(ca, offered))
                         .await
                         .map_err(Fault::transient)
                 };
@@ -96,11 +101,33 @@ pub fn observe(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<V
 }
 
 /// A crash between the two renames leaves a pair that does not match, which the next run sees.
-pub fn issue(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<()> {
+pub async fn issue(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<()> {
+    wait_for_the_clock(run).await?;
     let issued = wanted.authority.issue(&wanted.leaf, SystemTime::now())?;
     let files = [
         (&wanted.key_path, issued.key.as_str(), Mode::PRIVATE),
         (&wanted.path, issued.certificate.as_str(), Mode::PUBLIC),
     ];
-    write(run, resource, &files)
+    block_in_place(|| write(run, resource, &files))
+}
+
+/// A certificate from a clock that is ahead is valid nowhere, also not here once the clock is set.
+/// A machine with no time service has nothing to wait for.
+async fn wait_for_the_clock(run: &Run) -> Result<()> {
+    if !run.root.is_live() || !systemd::is_running() || clock::is_synchronised() {
+        return Ok(());
+    }
+    let Some(service) = clock::time_service(run.systemd().await?).await? else {
+        return Ok(());
+    };
+    let synchronised = async {
+        while !clock::is_synchronised() {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    };
+    let left = run.deadline.remaining().unwrap_or(Duration::MAX);
+    Deadline::after(CLOCK_PATIENCE.min(left))
+        .wait(&format!("waiting for {service} to set the clock"), synchronised)
+        .await
+        .context("no certificate is issued before the clock is set; let the service reach a time server, or stop it")
 }

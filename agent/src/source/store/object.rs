@@ -88,6 +88,14 @@ impl Object {
         format!("{self}{mark}{}", query.extend_pairs(&self.options).finish())
     }
 
+    pub fn child(&self, name: &str) -> Self {
+        let key = format!("{}/{name}", self.key.trim_end_matches('/'));
+        Self {
+            key: key.trim_start_matches('/').into(),
+            ..self.clone()
+        }
+    }
+
     pub(super) fn option(&self, name: &str) -> Option<&str> {
         self.options.get(name).map(String::as_str)
     }

@@ -1,0 +1,53 @@
+//! The record sets of one Google Cloud DNS zone.
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::json;
+use url::Url;
+
+use super::route53::RecordSet;
+use crate::cloud::gce::Google;
+use crate::source::{Sources, http};
+
+pub struct CloudDns {
+    sources: Sources,
+    zone: Url,
+}
+
+impl CloudDns {
+    pub fn new(sources: &Sources, project: &str, zone: &str) -> Result<Self> {
+        let base = sources.session.endpoint_or(
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_DNS",
+            "https://dns.googleapis.com/dns/v1/",
+        )?;
+        Ok(Self {
+            sources: sources.clone(),
+            zone: http::under(&base, &format!("projects/{project}/managedZones/{zone}")),
+        })
+    }
+
+    pub async fn list(&self) -> Result<Vec<RecordSet>> {
+        let mut sets = Vec::new();
+        for mut page in Google(&self.sources)
+            .pages(&http::under(&self.zone, "rrsets"))
+            .await?
+        {
+            let listed = page
+                .get_mut("rrsets")
+                .map_or(json!([]), serde_json::Value::take);
+            sets.extend(
+                Vec::<RecordSet>::deserialize(listed).context("Cloud DNS sent a malformed list")?,
+            );
+        }
+        Ok(sets)
+    }
+
+    /// Makes all of the changes or none. A deletion must match its set exactly.
+    pub async fn change(&self, deletions: Vec<RecordSet>, additions: Vec<RecordSet>) -> Result<()> {
+        let change = json!({"deletions": deletions, "additions": additions});
+        Google(&self.sources)
+            .call(&http::under(&self.zone, "changes"), Some(&change))
+            .await
+            .map(drop)
+    }
+}

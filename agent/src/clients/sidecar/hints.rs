@@ -1,0 +1,110 @@
+//! Seeds from a cloud's tags and from a store. Unlike the others they cost a call to an API, so
+//! they are looked up seldom, and not in each round.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use crate::cloud::fleet;
+use crate::config::discovery::Discovery;
+use crate::source::store::Store;
+use crate::source::{Deadline, Sources};
+
+const FOLDER: &str = "members/";
+const PATIENCE: Duration = Duration::from_secs(15);
+const MOST: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Announcement {
+    format: u32,
+    addresses: Vec<IpAddr>,
+}
+
+fn impatient(sources: &Sources) -> Sources {
+    Sources {
+        deadline: Deadline::after(PATIENCE),
+        ..sources.clone()
+    }
+}
+
+/// Fails only if something failed and nothing was found.
+pub async fn find(settings: &Discovery, sources: &Sources) -> Result<Vec<IpAddr>> {
+    let sources = &impatient(sources);
+    let tagged = async {
+        match settings.tags.is_empty() {
+            true => Ok(Vec::new()),
+            false => fleet::addresses(sources, &settings.tags).await,
+        }
+    };
+    let outcomes = <[_; 2]>::from(tokio::join!(tagged, announced(settings, sources)));
+    let found = Vec::from_iter(outcomes.iter().flatten().flatten().copied().take(MOST));
+    match outcomes.into_iter().find_map(Result::err) {
+        Some(error) if found.is_empty() => Err(error),
+        _ => Ok(found),
+    }
+}
+
+async fn announced(settings: &Discovery, sources: &Sources) -> Result<Vec<IpAddr>> {
+    let Some(root) = &settings.store else {
+        return Ok(Vec::new());
+    };
+    let store = Store::new(sources, &root.0)?;
+    let entries = store.list(FOLDER).await?;
+    let read = entries
+        .iter()
+        .take(MOST)
+        .filter(|entry| entry.size <= 4096)
+        .map(|entry| store.get(&entry.name, 4096));
+    let parse = |bytes: Vec<u8>| serde_json::from_slice::<Announcement>(&bytes).ok();
+    Ok(try_join_all(read)
+        .await?
+        .into_iter()
+        .flatten()
+        .filter_map(parse)
+        .flat_map(|one| one.addresses)
+        .collect())
+}
+
+/// Tells the store, if there is one, where this member is.
+pub async fn announce(
+    settings: &Discovery,
+    sources: &Sources,
+    member: &str,
+    addresses: &[IpAddr],
+) -> Result<()> {
+    let Some(root) = &settings.store else {
+        return Ok(());
+    };
+    let text = serde_json::to_vec(&Announcement {
+        format: 1,
+        addresses: addresses.into(),
+    })?;
+    Store::new(&impatient(sources), &root.0)?
+        .put(&format!("{FOLDER}{member}.json"), text)
+        .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::mock::sources;
+
+    #[tokio::test]
+    async fn the_store_gives_each_members_last_address_even_if_tags_fail() {
+        let folder = tempfile::tempdir().unwrap();
+        let settings = serde_json::json!({"store": folder.path(), "tags": {"a": "b"}});
+        let (settings, via) = (serde_json::from_value(settings).unwrap(), sources(&[]));
+        assert!(find(&settings, &via).await.is_err());
+        let at = |last| IpAddr::from([10, 0, 0, last]);
+        for (member, last) in [("a", 1), ("b", 2), ("a", 3)] {
+            announce(&settings, &via, member, &[at(last)])
+                .await
+                .unwrap();
+        }
+        std::fs::write(folder.path().join("members/junk"), "?").unwrap();
+        assert_eq!(find(&settings, &via).await.unwrap(), [at(3), at(2)]);
+    }
+}

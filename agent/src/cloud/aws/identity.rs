@@ -1,0 +1,195 @@
+//! An instance proves who it is by signing a call of STS's GetCallerIdentity, which the one who
+//! wants to know then makes. Only the parts of the signature travel: the checker builds the call
+//! itself, so it cannot be made to ask anything else, or anyone else.
+
+use std::time::SystemTime;
+
+use anyhow::{Context, anyhow};
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+use time::PrimitiveDateTime;
+use time::format_description::well_known::Iso8601;
+
+use super::{Aws, Call, Region, Service, credentials, from_xml};
+use crate::config::values::made_of;
+use crate::source::retry::Fault;
+use crate::source::{Sources, http};
+
+const BINDING: &str = "x-nodeboot-binding";
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Proof {
+    region: Region,
+    /// The key's ID and the signature's scope.
+    credential: String,
+    signature: String,
+    date: String,
+    session_token: String,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Caller {
+    pub account: String,
+    pub role: String,
+    pub instance: String,
+}
+
+async fn call(via: &Sources, region: Option<&Region>, binding: &str) -> Result<Call, Fault> {
+    let mut call = Aws(via).call(Service::Sts, region).await?;
+    call.method = Method::POST;
+    call.headers = vec![
+        ("content-type", "application/x-www-form-urlencoded".into()),
+        (BINDING, binding.into()),
+    ];
+    call.body = "Action=GetCallerIdentity&Version=2011-06-15".into();
+    Ok(call)
+}
+
+impl Proof {
+    /// A proof that holds for `binding` alone.
+    pub async fn make(via: &Sources, binding: &str) -> Result<Self, Fault> {
+        let call = call(via, None, binding).await?;
+        let keys = credentials::current(&via.session)
+            .await?
+            .context("the instance has no role")?;
+        let headers = call.signed_headers(keys, SystemTime::now())?;
+        let header = |name| {
+            headers
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, value)| value.clone())
+        };
+        let part = |name| {
+            Some(
+                header("authorization")?
+                    .split_once(name)?
+                    .1
+                    .split(',')
+                    .next()?
+                    .to_owned(),
+            )
+        };
+        let proof = || {
+            Some(Self {
+                region: call.region.clone(),
+                credential: part("Credential=")?,
+                signature: part("Signature=")?,
+                date: header("x-amz-date")?,
+                session_token: header("x-amz-security-token")?,
+            })
+        };
+        Ok(proof().context(
+            "joining by identity takes the credentials of the instance's role, not a user's keys",
+        )?)
+    }
+
+    /// Who made the proof, and when.
+    pub async fn check(&self, via: &Sources, binding: &str) -> Result<(Caller, SystemTime), Fault> {
+        #[derive(Deserialize)]
+        struct Answer {
+            #[serde(rename = "GetCallerIdentityResult")]
+            result: Identity,
+        }
+        #[derive(Deserialize)]
+        struct Identity {
+            #[serde(rename = "Arn")]
+            arn: String,
+        }
+        let Self {
+            credential,
+            signature,
+            ..
+        } = self;
+        let made = PrimitiveDateTime::parse(&self.date, &Iso8601::DEFAULT).ok();
+        let made = made.filter(|_| made_of(credential, "/-_", 256) && made_of(signature, "", 64));
+        let made = made.context("the proof is malformed")?.assume_utc().into();
+        let home = call(via, None, binding).await?.region;
+        if !home.shares_partition_with(&self.region) {
+            return Err(anyhow!("the proof is from {}, in another partition", self.region).into());
+        }
+        let call = call(via, Some(&self.region), binding).await?;
+        let signed = format!("content-type;host;x-amz-date;x-amz-security-token;{BINDING}");
+        let mut request = (via.http.client()?.post(call.url).body(call.body))
+            .header("authorization", format!("AWS4-HMAC-SHA256 Credential={credential}, SignedHeaders={signed}, Signature={signature}"))
+            .header("x-amz-date", &self.date)
+            .header("x-amz-security-token", &self.session_token);
+        for (name, value) in call.headers {
+            request = request.header(name, value);
+        }
+        let response = http::success(http::send(request, http::IDLE).await?)?;
+        let arn = from_xml::<Answer>(&http::small_body(response).await?)?
+            .result
+            .arn;
+        let caller = Caller::of(&arn).ok_or_else(|| anyhow!("{arn:?} is not an instance"))?;
+        Ok((caller, made))
+    }
+}
+
+impl Caller {
+    /// EC2 names a role's session after the instance: `arn:aws:sts::ACCOUNT:assumed-role/ROLE/ID`.
+    fn of(arn: &str) -> Option<Self> {
+        let ["arn", _, "sts", "", account, resource] = Vec::from_iter(arn.split(':'))[..] else {
+            return None;
+        };
+        let ["assumed-role", role, instance] = Vec::from_iter(resource.split('/'))[..] else {
+            return None;
+        };
+        made_of(instance.strip_prefix("i-")?, "", 32).then(|| Self {
+            account: account.into(),
+            role: role.into(),
+            instance: instance.into(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::mock::{Mock, Reply, sources};
+
+    #[test]
+    fn only_an_instances_session_is_a_caller() {
+        assert!(Caller::of("arn:aws-cn:sts::1:assumed-role/node/i-0abc").is_some());
+        for other in [
+            "arn:aws:iam::1:user/node/i-0abc",
+            "arn:aws:sts::1:assumed-role/node/alice",
+        ] {
+            assert_eq!(Caller::of(other), None);
+        }
+    }
+
+    /// moto checks no signature, so this shows that STS would get just the call that was signed.
+    #[tokio::test]
+    async fn the_checker_sends_the_very_call_that_the_instance_signed() {
+        let answer = "<R><GetCallerIdentityResult><Arn>arn:aws:sts::1:assumed-role/node/i-0abc</Arn></GetCallerIdentityResult></R>";
+        let mock = Mock::start(move |_| Reply::ok(answer)).await;
+        let via = sources(&[
+            ("AWS_ENDPOINT_URL", &mock.url),
+            ("AWS_REGION", "eu-west-1"),
+            ("AWS_ACCESS_KEY_ID", "id"),
+            ("AWS_SECRET_ACCESS_KEY", "key"),
+            ("AWS_SESSION_TOKEN", "token"),
+        ]);
+        let mut proof = Proof::make(&via, "bound").await.unwrap();
+        let (_, made) = proof.check(&via, "bound").await.unwrap();
+        let keys = credentials::current(&via.session).await.unwrap().unwrap();
+        let expected = call(&via, None, "bound")
+            .await
+            .unwrap()
+            .signed_headers(keys, made)
+            .unwrap();
+        for (name, value) in expected {
+            assert_eq!(mock.requests()[0].header(name), value);
+        }
+
+        let abroad = Proof {
+            region: "cn-north-1".parse().unwrap(),
+            ..proof.clone()
+        };
+        assert!(abroad.check(&via, "bound").await.is_err());
+        proof.credential += ", SignedHeaders=host";
+        assert!(proof.check(&via, "bound").await.is_err());
+        assert_eq!(mock.lines().len(), 1);
+    }
+}

@@ -1,0 +1,270 @@
+//! A member's side: who is let in.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use log::Level;
+use tokio::sync::Semaphore;
+
+use super::{Application, NODE_PREFIX, Proof, Verdict, binding};
+use crate::config::identities::Identities;
+use crate::config::values::quoted;
+use crate::pki::{Authority, LeafSpec, SigningRequest, Usage};
+use crate::source::Sources;
+use crate::source::retry::Fault;
+
+/// How far a proof's time may be from ours.
+const WINDOW: Duration = Duration::from_secs(300);
+/// Anybody may apply, and each application costs a call to the cloud.
+const CHECKS_AT_ONCE: usize = 16;
+const CHECK_LIMIT: Duration = Duration::from_secs(8);
+
+pub struct Gate {
+    cluster: String,
+    allowed: Identities,
+    authority: Authority,
+    lifetime: Duration,
+    sources: Sources,
+    checks: Semaphore,
+    book: Mutex<Book>,
+}
+
+/// This member's verdicts since the daemon started.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub granted: u64,
+    pub refused: u64,
+}
+
+#[derive(Default)]
+struct Book {
+    /// The bindings that were granted, with their proofs' times.
+    used: HashMap<String, SystemTime>,
+    tally: Tally,
+}
+
+impl Book {
+    fn spend(&mut self, binding: String, made: SystemTime, now: SystemTime) -> Result<()> {
+        let is_fresh = |made: SystemTime| {
+            now.duration_since(made)
+                .unwrap_or_else(|ahead| ahead.duration())
+                <= WINDOW
+        };
+        ensure!(
+            is_fresh(made),
+            "its proof is over five minutes from our time; check both clocks"
+        );
+        self.used.retain(|_, made| is_fresh(*made));
+        ensure!(
+            self.used.insert(binding, made).is_none(),
+            "its proof was used before"
+        );
+        Ok(())
+    }
+}
+
+impl Gate {
+    pub fn new(
+        cluster: String,
+        allowed: Identities,
+        authority: Authority,
+        lifetime: Duration,
+        sources: Sources,
+    ) -> Self {
+        Self {
+            cluster,
+            allowed,
+            authority,
+            lifetime,
+            sources,
+            checks: Semaphore::new(CHECKS_AT_ONCE),
+            book: Mutex::default(),
+        }
+    }
+
+    /// `None` if it cannot tell now.
+    pub async fn judge(&self, application: &Application) -> Option<Verdict> {
+        let _turn = self.checks.try_acquire().ok()?;
+        let outcome = tokio::time::timeout(CHECK_LIMIT, self.grant(application)).await;
+        let outcome = outcome.unwrap_or_else(|elapsed| Err(Fault::transient(elapsed)));
+        let (level, event, verdict) = match outcome {
+            Ok((name, certificate)) => {
+                self.book().tally.granted += 1;
+                let event = format!("granted the node {name} its certificate");
+                (Level::Info, event, Verdict::Granted { certificate })
+            }
+            Err(Fault::Permanent(cause)) => {
+                self.book().tally.refused += 1;
+                let reason = format!("{cause:#}");
+                let event = format!("refused a node: {reason}");
+                (Level::Warn, event, Verdict::Refused { reason })
+            }
+            Err(Fault::Transient { cause, .. }) => {
+                log::warn!("cannot check a node's identity with its cloud: {cause:#}");
+                return None;
+            }
+        };
+        let Tally { granted, refused } = self.tally();
+        log::log!(level, "{event} ({granted} granted, {refused} refused)");
+        Some(verdict)
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.book().tally
+    }
+
+    fn book(&self) -> MutexGuard<'_, Book> {
+        self.book.lock().expect("no holder panics")
+    }
+
+    /// The node's name and its certificate.
+    async fn grant(&self, application: &Application) -> Result<(String, String), Fault> {
+        let request = SigningRequest::from_pem(application.request.as_bytes())?;
+        let binding = binding(&self.cluster, &application.request);
+        let (name, made) = self.identify(&application.proof, &binding).await?;
+        let issue = || {
+            let (proved, asked) = (format!("{NODE_PREFIX}{name}"), &request.subject.common_name);
+            if *asked != proved {
+                bail!(
+                    "the instance {name} asked to be {}; leave node.name unset",
+                    quoted(asked)
+                );
+            }
+            let now = SystemTime::now();
+            self.book().spend(binding, made, now)?;
+            // Nothing but the key is taken from the request.
+            let leaf = LeafSpec {
+                organizations: vec!["system:nodes".into()],
+                ..LeafSpec::new(proved, Usage::Client, self.lifetime)
+            };
+            self.authority.certify(&leaf, &application.request, now)
+        };
+        let certificate = issue()?;
+        Ok((name, certificate))
+    }
+
+    /// The name of an instance that is allowed in, and the time of its proof.
+    async fn identify(&self, proof: &Proof, binding: &str) -> Result<(String, SystemTime), Fault> {
+        let Identities { aws, gce } = &self.allowed;
+        let (name, made, stranger) = match proof {
+            Proof::Aws(proof) if !aws.is_empty() => {
+                let (caller, made) = proof.check(&self.sources, binding).await?;
+                let known = aws
+                    .iter()
+                    .any(|one| *one.account == caller.account && *one.role == caller.role);
+                let who = format!("the role {} of the account {}", caller.role, caller.account);
+                (caller.instance, made, (!known).then_some(who))
+            }
+            Proof::Gce(proof) if !gce.is_empty() => {
+                let (caller, made) = proof.check(&self.sources, binding).await?;
+                let known = gce.iter().any(|one| {
+                    *one.project == caller.project && *one.service_account == caller.service_account
+                });
+                let who = format!(
+                    "{} in the project {}",
+                    caller.service_account, caller.project
+                );
+                (caller.instance, made, (!known).then_some(who))
+            }
+            _ => None.context("controlPlane.identities names nobody of its cloud")?,
+        };
+        match stranger {
+            Some(who) => Err(anyhow::anyhow!(
+                "{name} runs as {who}, which is not in controlPlane.identities"
+            )
+            .into()),
+            None => Ok((name, made)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::aws;
+    use crate::cloud::mock::{Mock, Reply, sources};
+    use crate::pki::{Subject, certificates};
+
+    /// A gate, and an application for the name `asked` by the caller that STS says is `arn`.
+    async fn case(arn: &str, asked: &str) -> (Gate, Application) {
+        let answer = format!(
+            "<R><GetCallerIdentityResult><Arn>arn:aws:sts::{arn}</Arn></GetCallerIdentityResult></R>"
+        );
+        let sts = Mock::start(move |_| Reply::ok(answer.clone())).await;
+        let via = sources(&[
+            ("AWS_ENDPOINT_URL", &sts.url),
+            ("AWS_REGION", "eu-west-1"),
+            ("AWS_ACCESS_KEY_ID", "id"),
+            ("AWS_SECRET_ACCESS_KEY", "key"),
+            ("AWS_SESSION_TOKEN", "token"),
+        ]);
+        let (request, _) = SigningRequest::generate(&format!("{NODE_PREFIX}{asked}")).unwrap();
+        let proof = Proof::Aws(
+            aws::identity::Proof::make(&via, &binding("c", &request))
+                .await
+                .unwrap(),
+        );
+        let ca = Authority::generate("ca", SystemTime::now()).unwrap();
+        let allowed = serde_json::json!({"aws": [{"account": "111111111111", "role": "node"}]});
+        let ca = Authority::load(&ca.certificate, &ca.key).unwrap();
+        (
+            Gate::new(
+                "c".into(),
+                serde_json::from_value(allowed).unwrap(),
+                ca,
+                WINDOW,
+                via,
+            ),
+            Application { request, proof },
+        )
+    }
+
+    async fn refusal(gate: &Gate, application: &Application) -> String {
+        match gate.judge(application).await {
+            Some(Verdict::Refused { reason }) => reason,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[tokio::test]
+    async fn an_allowed_instance_gets_its_own_name_once() {
+        let (gate, application) = case("111111111111:assumed-role/node/i-1", "i-1").await;
+        let Some(Verdict::Granted { certificate }) = gate.judge(&application).await else {
+            panic!()
+        };
+        let subject = Subject::of_certificate(&certificates(&certificate).unwrap()[0]).unwrap();
+        assert_eq!(subject.common_name, "system:node:i-1");
+        assert!(subject.organizations.iter().eq(["system:nodes"]));
+        assert!(refusal(&gate, &application).await.contains("used before"));
+        let Tally { granted, refused } = gate.tally();
+        assert_eq!((granted, refused), (1, 1));
+    }
+
+    #[tokio::test]
+    async fn another_account_role_or_name_is_refused() {
+        for (arn, asked, why) in [
+            (
+                "222222222222:assumed-role/node/i-1",
+                "i-1",
+                "account 222222222222",
+            ),
+            ("111111111111:assumed-role/web/i-1", "i-1", "role web"),
+            ("111111111111:assumed-role/node/i-1", "i-2", "asked to be"),
+        ] {
+            let (gate, application) = case(arn, asked).await;
+            assert!(refusal(&gate, &application).await.contains(why), "{why}");
+        }
+    }
+
+    #[test]
+    fn a_proof_is_remembered_for_as_long_as_it_is_fresh() {
+        let (mut book, now) = (Book::default(), SystemTime::now());
+        assert!(book.spend("a".into(), now + WINDOW, now).is_ok());
+        for later in [now + 2 * WINDOW, now + 3 * WINDOW] {
+            assert!(book.spend("a".into(), now + WINDOW, later).is_err());
+        }
+        assert!(book.spend("b".into(), now + 2 * WINDOW, now).is_err());
+    }
+}

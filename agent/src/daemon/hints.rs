@@ -1,0 +1,59 @@
+//! The loop that announces this member in the store, and looks for members that are missing.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::Node;
+use super::notice::Notice;
+use crate::clients::sidecar::hints;
+
+/// A member may be gone for days, while a whole fleet asks for it.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+pub async fn run(node: &Node) {
+    if node.discovery.settings.has_hints() {
+        tokio::join!(announce(node), search(node));
+    }
+}
+
+async fn announce(node: &Node) {
+    let (settings, Some(member)) = (&node.discovery.settings, &node.discovery.member) else {
+        return;
+    };
+    let (mut notice, mut announced) = (Notice::default(), Vec::new());
+    loop {
+        let addresses = node.addresses();
+        if !addresses.is_empty() && addresses != announced {
+            match notice.check(hints::announce(settings, &node.sources, member, &addresses).await) {
+                Some(()) => announced = addresses,
+                None => sleep(settings.expiry.0).await,
+            }
+        }
+        sleep(settings.interval.0).await;
+    }
+}
+
+async fn search(node: &Node) {
+    let discovery = &node.discovery;
+    let interval = discovery.settings.interval.0;
+    let (mut notice, mut pause) = (Notice::default(), interval);
+    loop {
+        if discovery.hears_everyone() {
+            pause = interval;
+        } else {
+            notice.check(discovery.refresh_hints(&node.sources).await);
+            // With nobody to ask, the hints are the only way back.
+            let others = discovery
+                .live()
+                .iter()
+                .any(|record| record.instance != discovery.instance);
+            pause = pause.saturating_mul(2).min(if others {
+                LONGEST_PAUSE
+            } else {
+                LONGEST_PAUSE / 10
+            });
+        }
+        sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+}

@@ -1,0 +1,105 @@
+//! A cluster whose nodes are told nothing but where their config is, and share no secret.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use crate::emulators::aws::{ACCOUNT, ZONE};
+use crate::emulators::aws_cluster::{AwsCluster, MEMBER_ROLE};
+use crate::kubectl::Kubectl;
+use crate::lab::Lab;
+use crate::payload::{Image, KUBERNETES};
+
+const CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+const SEEDS: &str = "s3://configs/seeds";
+const GRANTS: &str = "journalctl --unit nodeboot --output cat | grep --count 'granted the node'";
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let cluster = lab.step(
+        "init puts the keys in SSM, and the configs go to S3",
+        || {
+            let cluster = AwsCluster::init(lab)?;
+            let mut member = cluster.config(
+                "a",
+                &[&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat(),
+            )?;
+            member["controlPlane"]["tokens"] = json!([]);
+            member["controlPlane"]["identities"] =
+                json!({"aws": [{"account": ACCOUNT, "role": "worker"}]});
+            member["discovery"]["store"] = json!(SEEDS);
+            cluster.publish("member", &member)?;
+            let mut worker = cluster.config("worker", &[Image::Pause])?;
+            worker["cluster"]["token"] = json!(null);
+            worker["cluster"]["identity"] = json!(true);
+            cluster.publish("worker", &worker)?;
+            // Another account's tags lead nowhere, but moto lets it read our bucket.
+            worker["discovery"] = json!({"store": SEEDS});
+            cluster.publish("stranger", &worker)?;
+            Ok(cluster)
+        },
+    )?;
+
+    let member = lab.boot("member")?;
+    lab.step(
+        "a member starts from S3 and SSM with its instance's role",
+        || {
+            cluster.launch(&member, MEMBER_ROLE)?;
+            AwsCluster::apply(&member, "member", "5m")?.done()
+        },
+    )?;
+
+    let (worker, kubectl) = (
+        lab.boot("worker")?,
+        Kubectl::new(lab, &cluster.kubeconfig(&member)?)?,
+    );
+    let id = cluster.launch(&worker, (ACCOUNT, "worker"))?;
+    lab.step(
+        "a worker finds it by its tag, and joins by identity",
+        || {
+            AwsCluster::apply(&worker, "worker", "5m")?.done()?;
+            kubectl.wait_until_ready_as(&id, &worker)?;
+            let node = kubectl.get(&format!("node/{id}"))?;
+            ensure!(
+                node["spec"]["providerID"] == format!("aws:///{ZONE}/{id}")
+                    && node["metadata"]["labels"]["topology.kubernetes.io/zone"] == ZONE,
+                "{node}"
+            );
+            AwsCluster::apply(&worker, "worker", "1m")?.expect_no_change()
+        },
+    )?;
+
+    lab.step(
+        "an instance of another account finds it in the store, and is refused",
+        || {
+            let stranger = lab.boot("stranger")?;
+            cluster.launch(&stranger, ("999999999999", "worker"))?;
+            stranger.run(
+                "systemd-run --quiet nodeboot apply --cloud aws --config s3://configs/stranger",
+            )?;
+            let told = "journalctl --unit kubelet | grep 'account 999999999999, which is not in'";
+            stranger.wait_for("it is told why", 180, told)?;
+            member.run("journalctl --unit nodeboot | grep 'refused a node.*999999999999'")?;
+            stranger.run(&format!("test ! -e {CERTIFICATE}"))?;
+            stranger.cut_power()
+        },
+    )?;
+
+    lab.step("a worker that lost its certificate enrols again", || {
+        worker.run(&format!(
+            ": >{CERTIFICATE}; systemctl restart kubelet; test -s {CERTIFICATE}"
+        ))?;
+        member.expect(GRANTS, "2")
+    })?;
+
+    lab.step(
+        "it reboots to Ready with AWS out of reach, and does not enrol",
+        || {
+            worker.run(
+                "sed --in-place --regexp-extended 's/:[0-9]+$/:9/' /etc/nodeboot/environment",
+            )?;
+            worker.cut_power()?;
+            worker.boot()?;
+            kubectl.wait_until_ready_as(&id, &worker)?;
+            member.expect(GRANTS, "2")
+        },
+    )
+}
