@@ -7,11 +7,24 @@ use std::fs;
 
 use crate::support::{Node, in_project};
 
-const RENDERED: [&str; 4] = [
+const RENDERED: &[&str] = &[
     "first-look.yaml",
     "service.yaml",
     "worker",
     "preinstalled-worker.yaml",
+    "hooks.yaml",
+    "registries.yaml",
+    "runtimes.yaml",
+    "tuning.yaml",
+    "disks.yaml",
+];
+
+/// A name for each distribution, and its facts.
+const DISTROS: [(&str, &str); 4] = [
+    ("ubuntu", "os: {id: ubuntu, idLike: [debian]}"),
+    ("rocky", "os: {id: rocky, idLike: [rhel]}\nselinux: true"),
+    ("amazon", "os: {id: amzn, versionId: 2023}"),
+    ("flatcar", "os: {id: flatcar, idLike: [coreos]}"),
 ];
 
 /// A node with `examples` and `golden` in its working folder.
@@ -35,24 +48,62 @@ fn every_example_is_valid() {
     }
 }
 
+/// Compares the plans of `configs` on both architectures with `tests/golden/NAME.ARCH.plan`.
+fn assert_golden(name: &str, configs: &str, more_facts: &str) {
+    let node = node();
+    let golden = |name: &str| fs::read_to_string(node.beside(&format!("golden/{name}"))).unwrap();
+    node.put("/etc/nodeboot/token", "abcdef.0123456789abcdef\n");
+    node.put("/etc/nodeboot/ca.pem", golden("ca.pem"));
+    for arch in ["amd64", "arm64"] {
+        node.save(
+            "facts.yaml",
+            golden(&format!("{arch}.facts.yaml")) + more_facts,
+        );
+        let plan = node
+            .run(&format!("plan {configs} --facts facts.yaml"))
+            .exits(0);
+        let rendered: String = plan
+            .stdout
+            .split_inclusive('\n')
+            .map(without_own_hash)
+            .collect();
+        let name = format!("{name}.{arch}.plan");
+        if std::env::var_os("NODEBOOT_UPDATE_GOLDEN").is_some() {
+            node.save(&format!("golden/{name}"), &rendered);
+        }
+        assert!(
+            golden(&name) == rendered,
+            "tests/golden/{name} differs. If that is meant, run this with NODEBOOT_UPDATE_GOLDEN=1.\n{}",
+            similar::TextDiff::from_lines(golden(&name), &rendered).unified_diff()
+        );
+    }
+}
+
+/// nodeboot installs itself, and every build has another hash.
+fn without_own_hash(line: &str) -> String {
+    match line.split_once("sha256:") {
+        Some((start, rest)) if start.contains("asset:nodeboot") => {
+            format!("{start}itself{}", &rest[64..])
+        }
+        _ => line.into(),
+    }
+}
+
 #[test]
 fn the_examples_render_as_their_golden_files_say() {
-    let node = node();
-    node.put("/etc/nodeboot/token", "abcdef.0123456789abcdef\n");
     for example in RENDERED {
-        for arch in ["amd64", "arm64"] {
-            let line = format!("plan --config examples/{example} --facts golden/{arch}.facts.yaml");
-            let rendered = node.run(&line).exits(0).stdout;
-            let name = format!("golden/{}.{arch}.plan", example.trim_end_matches(".yaml"));
-            if std::env::var_os("NODEBOOT_UPDATE_GOLDEN").is_some() {
-                node.save(&name, &rendered);
-            }
-            let golden = fs::read_to_string(node.beside(&name)).unwrap();
-            assert!(
-                golden == rendered,
-                "tests/{name} differs. If that is meant, run this with NODEBOOT_UPDATE_GOLDEN=1.\n{}",
-                similar::TextDiff::from_lines(&golden, &rendered).unified_diff()
-            );
-        }
+        let name = example.trim_end_matches(".yaml");
+        assert_golden(name, &format!("--config examples/{example}"), "");
+    }
+}
+
+#[test]
+fn a_worker_renders_on_each_distribution_as_its_golden_files_say() {
+    for (name, facts) in DISTROS {
+        assert_golden(
+            name,
+            "--config examples/worker --config examples/os.yaml",
+            facts,
+        );
     }
 }

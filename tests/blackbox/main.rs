@@ -12,6 +12,7 @@ mod downloads;
 mod examples;
 mod install;
 mod locking;
+mod pools;
 mod properties;
 mod pruning;
 mod refusals;

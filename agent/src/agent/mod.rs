@@ -74,8 +74,10 @@ impl Agent {
     /// What is true of the machine now.
     pub async fn facts(&self, loaded: &Loaded, deadline: Deadline) -> Result<Facts> {
         let mut facts = host::facts::gather(&self.root)?;
-        if loaded.config.runs_daemon() {
+        if loaded.config.runs_daemon() || !loaded.config.disks.is_empty() {
             facts.agent = host::facts::agent_binary(&self.root)?;
+        }
+        if loaded.config.runs_daemon() {
             facts.roster = host::saved::roster(&self.root)?.members;
         }
         if loaded.config.runs_etcd() {
@@ -239,6 +241,10 @@ fn http(loaded: &Loaded) -> Result<Http, Problems> {
             }
         }
     }
+    // The model reports those that are damaged.
+    let of_machine = config.os.ca_certificates.iter();
+    let of_machine = of_machine.filter_map(|pem| crate::pki::certificates(secrets.get(pem)?).ok());
+    authorities.extend(of_machine.flatten());
     let proxies = model::proxy::proxies(config, secrets).unwrap_or_else(|(key, cause)| {
         findings.add(at!["proxy", key], cause);
         None

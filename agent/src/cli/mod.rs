@@ -6,6 +6,7 @@ mod balance;
 mod boot;
 mod credentials;
 mod daemon;
+mod disk;
 mod enrol;
 mod etcd;
 mod flags;
@@ -82,6 +83,9 @@ enum Command {
     /// What the units of install run
     #[command(hide = true)]
     Boot { step: boot::Step },
+    /// What the units of disks run
+    #[command(hide = true)]
+    Disk(disk::Args),
     /// Write the man pages into a folder, for packages
     #[command(hide = true)]
     Man { folder: std::path::PathBuf },
@@ -135,6 +139,7 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Install(args) => install::run(globals, args).await,
         Command::Bake(args) => bake::run(globals, args).await,
         Command::Boot { step } => boot::run(globals, step).await,
+        Command::Disk(args) => disk::run(globals, args).await,
         Command::Man { folder } => {
             clap_mangen::generate_to(Cli::command(), &folder).at("write into", &folder)?;
             Ok(Exit::Done)

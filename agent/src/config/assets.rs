@@ -60,21 +60,46 @@ downloaded! {
     }
 }
 
-downloaded! {
-    /// An OCI or Docker archive, plain or compressed, to load into containerd.
-    Image {
-        /// The image's full reference, as the archive names it.
-        name: ImageName,
-        /// Keep it from kubelet's garbage collection. The pause image always is.
-        #[serde(default)]
-        pub pinned: bool,
+/// An image for containerd: from an OCI or Docker archive, or else pulled by the digest in its name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Image {
+    /// The image's full reference, as the archive names it.
+    pub name: ImageName,
+    /// The archive's mirrors, in the order to try them.
+    pub urls: Option<PerArch<Vec<Source>>>,
+    pub sha256: Option<PerArch<Sha256>>,
+    pub sha512: Option<PerArch<Sha512>>,
+    pub size: Option<PerArch<Size>>,
+    /// Keep it from kubelet's garbage collection. The pause image always is.
+    #[serde(default)]
+    pub pinned: bool,
+}
+
+impl Image {
+    /// What to fetch on `arch`. `None` for an image that is pulled.
+    pub fn archive(&self, arch: Arch) -> Result<Option<Download>, String> {
+        if self.urls.is_none() && self.sha256.is_none() && self.sha512.is_none() {
+            return Ok(None);
+        }
+        let urls = self.urls.as_ref().and_then(|urls| urls.get(arch));
+        let sha256 = self.sha256.as_ref().and_then(|hash| hash.get(arch));
+        let sha512 = self.sha512.as_ref().and_then(|hash| hash.get(arch));
+        let size = self.size.as_ref().and_then(|size| size.get(arch));
+        Download::new(arch, urls, sha256, sha512, size).map(Some)
+    }
+
+    /// The name that containerd has it under.
+    pub fn stored_name(&self) -> ImageName {
+        let pulled = self.name.by_digest().filter(|_| self.urls.is_none());
+        pulled.unwrap_or_else(|| self.name.normalized())
     }
 }
 
 downloaded! {
-    /// A `.deb` file.
+    /// A `.deb` or `.rpm` file.
     PackageFile {
-        /// The package's name, as in its control file.
+        /// The package's name, as the file itself has it.
         name: Name,
     }
 }
@@ -193,16 +218,23 @@ impl Download {
 
 pub(super) fn check(config: &NodeConfig, findings: &mut Findings) {
     // A config may serve one architecture only; the model knows which one is wanted.
-    let mut usable = |path: Vec<Step>, download: &dyn Fn(Arch) -> Result<Download, String>| {
+    let mut usable = |path: Vec<Step>, download: &dyn Fn(Arch) -> Result<(), String>| {
         if let (Err(cause), Err(_)) = (download(Arch::Amd64), download(Arch::Arm64)) {
             findings.add(path, cause);
         }
     };
     for (index, asset) in config.assets.iter().enumerate() {
-        usable(at!["assets", index], &|arch| asset.download(arch));
+        usable(at!["assets", index], &|arch| asset.download(arch).map(drop));
     }
     for (index, image) in config.images.iter().enumerate() {
-        usable(at!["images", index], &|arch| image.download(arch));
+        usable(at!["images", index], &|arch| {
+            let unverified =
+                "needs `urls` and a hash, or `@sha256:...` in its name to be pulled by";
+            match image.archive(arch)? {
+                None if image.name.by_digest().is_none() => Err(unverified.into()),
+                _ => Ok(()),
+            }
+        });
     }
     let manifests = config
         .control_plane
@@ -210,12 +242,14 @@ pub(super) fn check(config: &NodeConfig, findings: &mut Findings) {
         .flat_map(|plane| &plane.manifests);
     for (index, manifest) in manifests.enumerate() {
         usable(at!["controlPlane", "manifests", index], &|arch| {
-            manifest.download(arch)
+            manifest.download(arch).map(drop)
         });
     }
     for (index, package) in config.packages.iter().enumerate() {
         if let Package::Long(file) = package {
-            usable(at!["packages", index], &|arch| file.download(arch));
+            usable(at!["packages", index], &|arch| {
+                file.download(arch).map(drop)
+            });
         }
     }
     for (index, asset) in config.assets.iter().enumerate() {
@@ -258,6 +292,16 @@ impl ImageName {
         let last = self.0.rsplit('/').next().unwrap_or_default();
         let tag = if last.contains(':') { "" } else { ":latest" };
         Self(format!("{prefix}{}{tag}", self.0))
+    }
+
+    /// `REPOSITORY@sha256:...`, as containerd stores what is pulled by digest: without any tag.
+    pub fn by_digest(&self) -> Option<Self> {
+        let full = self.normalized();
+        let (name, digest) = full.split_once("@sha256:")?;
+        let digest: Sha256 = digest.parse().ok()?;
+        let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        let repository = tagged.map_or(name, |(repository, _)| repository);
+        Some(Self(format!("{repository}@sha256:{digest}")))
     }
 }
 

@@ -4,7 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::assets::ImageName;
-use super::values::{AbsolutePath, Fragment, HttpUrl, ShortOrLong, checked_text, expect, made_of};
+use super::values::{
+    AbsolutePath, Fragment, HttpUrl, Name, Secret, ShortOrLong, UnitName, checked_text, expect,
+    made_of,
+};
 use super::{Findings, at};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -15,17 +18,35 @@ pub struct Containerd {
     /// By default the one that the Kubernetes version was released with.
     pub pause_image: Option<ImageName>,
     pub registries: Vec<Registry>,
+    /// One of containerd's own by name, or one that is a service of its own.
+    pub snapshotter: Option<ShortOrLong<Name, RemoteSnapshotter>>,
     /// Laid over the generated config: a map, or TOML text.
     pub config: Option<ShortOrLong<String, Fragment>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Registry {
     pub name: RegistryName,
     /// Tried in order, before the registry itself.
     #[serde(default)]
     pub mirrors: Vec<HttpUrl>,
+    /// PEM. This and the rest hold for the host, also where it is another registry's mirror.
+    pub ca: Option<Secret>,
+    pub username: Option<Secret>,
+    pub password: Option<Secret>,
+    pub client_certificate: Option<Secret>,
+    pub client_key: Option<Secret>,
+}
+
+/// A snapshotter such as stargz or SOCI, which starts a container before all its image is here.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RemoteSnapshotter {
+    pub name: Name,
+    pub socket: AbsolutePath,
+    /// The unit that runs it, which then starts before containerd.
+    pub unit: Option<UnitName>,
 }
 
 checked_text!(
@@ -53,14 +74,42 @@ impl Containerd {
         }
     }
 
+    pub fn remote_snapshotter(&self) -> Option<&RemoteSnapshotter> {
+        match self.snapshotter.as_ref()? {
+            ShortOrLong::Short(_) => None,
+            ShortOrLong::Long(remote) => Some(remote),
+        }
+    }
+
+    pub(super) fn private_values(&self) -> impl Iterator<Item = &Secret> {
+        (self.registries.iter()).flat_map(|it| it.password.iter().chain(&it.client_key))
+    }
+
+    pub(super) fn secrets(&self) -> impl Iterator<Item = &Secret> {
+        let public =
+            (self.registries.iter()).flat_map(|it| [&it.ca, &it.username, &it.client_certificate]);
+        public.flatten().chain(self.private_values())
+    }
+
     pub(super) fn check(&self, findings: &mut Findings) {
         if let Err(message) = self.fragment() {
             findings.add(at!["containerd", "config"], message);
         }
         for (index, registry) in self.registries.iter().enumerate() {
             if (registry.mirrors.iter()).any(|mirror| mirror.0.password().is_some()) {
-                let message = "containerd does not read a password from a mirror's URL";
+                let message = "containerd does not read a password from a mirror's URL; \
+                               give it in an item that is named after the mirror's host";
                 findings.add(at!["containerd", "registries", index, "mirrors"], message);
+            }
+            let mut problem =
+                |message| findings.add(at!["containerd", "registries", index], message);
+            if registry.username.is_some() != registry.password.is_some() {
+                problem("give `username` and `password` together");
+            } else if registry.password.is_some() && *registry.name == *"_default" {
+                problem("a password belongs to one host; name that");
+            }
+            if registry.client_certificate.is_some() != registry.client_key.is_some() {
+                problem("give `clientCertificate` and `clientKey` together");
             }
         }
     }

@@ -6,18 +6,24 @@ pub mod components;
 pub mod containerd;
 pub mod control_plane;
 pub mod discovery;
+pub mod disks;
 pub mod etcd;
 pub mod files;
+pub mod hooks;
 pub mod identities;
 pub mod kernel;
 pub mod kubelet;
 pub mod network;
 pub mod node;
+pub mod os;
 mod problems;
 pub mod proxy;
 mod reading;
+pub mod runtimes;
 pub mod saved;
+pub mod tuning;
 pub mod units;
+pub mod users;
 pub mod values;
 pub mod versions;
 
@@ -53,9 +59,9 @@ pub struct NodeConfig {
     pub discovery: discovery::Discovery,
     /// Files and archives to download.
     pub assets: Vec<assets::Asset>,
-    /// Container images to load from archives.
+    /// Container images to load from archives, or to pull by digest.
     pub images: Vec<assets::Image>,
-    /// Packages by name, or `.deb` files by hash.
+    /// Packages by name, or `.deb` or `.rpm` files by hash.
     pub packages: Vec<assets::Package>,
     pub downloads: assets::Downloads,
     pub files: Vec<files::File>,
@@ -65,6 +71,12 @@ pub struct NodeConfig {
     pub sysctls: BTreeMap<kernel::SysctlKey, kernel::Sysctl>,
     pub proxy: proxy::Proxy,
     pub updates: node::Updates,
+    pub os: os::Os,
+    pub users: Vec<users::User>,
+    pub disks: Vec<disks::Disk>,
+    pub runtimes: runtimes::Runtimes,
+    pub tuning: tuning::Tuning,
+    pub hooks: Vec<hooks::Hook>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -118,6 +130,13 @@ impl NodeConfig {
         assets::check(self, findings);
         files::check(&self.files, findings);
         units::check(&self.units, findings);
+        self.kubelet.check(findings);
+        self.os.check(findings);
+        self.runtimes.check(findings);
+        users::check(&self.users, findings);
+        disks::check(&self.disks, findings);
+        tuning::check(self, findings);
+        hooks::check(self, findings);
     }
 
     /// Whether the node gets kubelet's config and unit.
@@ -127,7 +146,11 @@ impl NodeConfig {
 
     /// Whether the node gets containerd's config and unit.
     pub fn runs_containerd(&self) -> bool {
-        self.runs_kubelet() || self.containerd != Default::default() || !self.images.is_empty()
+        self.runs_kubelet()
+            || self.containerd != Default::default()
+            || self.runtimes != Default::default()
+            || !self.images.is_empty()
+            || self.hooks.iter().any(|hook| hook.container.is_some())
     }
 
     /// Whether the node gets `nodeboot daemon` as a service.
@@ -148,6 +171,11 @@ impl NodeConfig {
 
     pub fn asset(&self, name: &str) -> Option<&assets::Asset> {
         self.assets.iter().find(|asset| *asset.name == *name)
+    }
+
+    pub fn image(&self, name: &assets::ImageName) -> Option<&assets::Image> {
+        let name = name.normalized();
+        self.images.iter().find(|it| it.name.normalized() == name)
     }
 
     /// A program that the config says is on the machine already.
@@ -173,6 +201,11 @@ impl NodeConfig {
             .chain(&self.cluster.ca.certificate)
             .chain(&self.downloads.ca_certificates)
             .chain(self.proxy.secrets())
+            .chain(&self.os.ca_certificates)
+            .chain(self.users.iter().flat_map(|user| &user.ssh_keys))
+            .chain(self.containerd.secrets())
+            .chain(self.hooks.iter().flat_map(|hook| hook.environment.values()))
+            .chain(self.kubelet.secrets())
             .chain(self.control_plane.iter().flat_map(|plane| plane.secrets()))
             .chain(self.etcd.secrets())
             .chain(self.discovery.secrets())
@@ -200,6 +233,7 @@ impl NodeConfig {
                     .map(|listed| &listed.token),
             )
             .chain(self.etcd.external.iter().map(|etcd| &etcd.key))
+            .chain(self.containerd.private_values())
             .chain(self.discovery.secrets())
             .filter_map(Secret::inline)
     }

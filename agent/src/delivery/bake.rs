@@ -141,7 +141,9 @@ async fn cache_images(
     let fetcher = &Fetcher::new(sources, Cache::new(root.clone()), idle);
     let fetched = config.images.iter().map(|image| async move {
         let id = ResourceId::new(Kind::Image, image.name.normalized());
-        let download = &image.download(arch).map_err(anyhow::Error::msg)?;
+        let Some(download) = &image.archive(arch).map_err(anyhow::Error::msg)? else {
+            return Ok(None);
+        };
         let is_new = !fetcher.cache().has(&download.digest)?;
         let name = &id.name;
         let cached = fetcher.cached(Request { name, download }).await;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use tokio::task::{JoinSet, block_in_place};
 
 use super::kinds::{
-    Verdict, asset, certificate, entry, hosts, image, kernel, package, removal, unit,
+    Verdict, asset, certificate, entry, hosts, image, immutable, kernel, package, removal, unit,
 };
 use super::plan::Plan;
 use super::report::{Failure, Outcome};
@@ -240,6 +240,7 @@ impl Worker {
             Spec::Unit(spec) => unit::apply(run, resource, spec).await,
             Spec::Module(spec) => done(kernel::load_module(run, resource, spec).await),
             Spec::Sysctl(spec) => done(kernel::set_sysctl(run, resource, spec)),
+            Spec::Immutable(path) => done(block_in_place(|| immutable::apply(run, resource, path))),
             Spec::SwapOff => done(block_in_place(kernel::swap_off)),
             Spec::PinnedCa(spec) => done(certificate::fetch_ca(run, resource, spec).await),
             Spec::Certificate(spec) => done(certificate::issue(run, resource, spec).await),

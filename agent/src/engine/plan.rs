@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use tokio::task::block_in_place;
 
 use super::kinds::{
-    Verdict, asset, certificate, entry, hosts, image, kernel, package, removal, unit,
+    Verdict, asset, certificate, entry, hosts, image, immutable, kernel, package, removal, unit,
 };
 use super::prune::{self, Dropped};
 use super::report::{Action, Change};
@@ -14,8 +14,8 @@ use super::run::Run;
 use super::succession::{self, Vacated};
 use crate::config::Problems;
 use crate::config::values::AbsolutePath;
-use crate::host::dpkg::Database;
 use crate::host::images::Ctr;
+use crate::host::packages::Database;
 use crate::host::{self};
 use crate::model::resource::{Content, Kind, Resource, ResourceId, Spec};
 use crate::model::{Resources, unit_file};
@@ -98,8 +98,8 @@ pub async fn make(run: &Run, selected: &[bool]) -> Result<Plan> {
 
     block_in_place(|| {
         let mut observer = Observer::default();
-        for (index, resource) in
-            chosen().filter(|(_, r)| !matches!(r.id.kind, Kind::Unit | Kind::Image))
+        for (index, resource) in chosen()
+            .filter(|(_, r)| !matches!(r.id.kind, Kind::Unit | Kind::Image | Kind::Immutable))
         {
             plan.verdicts[index] = observer
                 .observe(run, resource)
@@ -139,6 +139,11 @@ pub async fn make(run: &Run, selected: &[bool]) -> Result<Plan> {
                     spec,
                     listing.as_ref().and_then(Option::as_ref),
                 )
+            }
+            Spec::Immutable(path) => {
+                let file = run.resources.position_at(path);
+                let is_replaced = file.is_some_and(|file| plan.verdicts[file].is_change());
+                immutable::observe(run, resource, path, is_replaced)
             }
             _ => continue,
         };
@@ -191,7 +196,9 @@ impl Observer {
             }
             Spec::Sysctl(spec) => kernel::observe_sysctl(run, resource, spec, self.modules_pending),
             Spec::SwapOff => kernel::observe_swap(resource),
-            Spec::Milestone(_) | Spec::Unit(_) | Spec::Image(_) => Ok(Verdict::Unchanged),
+            Spec::Milestone(_) | Spec::Unit(_) | Spec::Image(_) | Spec::Immutable(_) => {
+                Ok(Verdict::Unchanged)
+            }
         }
     }
 }

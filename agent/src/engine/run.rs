@@ -33,7 +33,7 @@ pub struct Run {
     pub held: BTreeMap<ResourceId, Vec<AbsolutePath>>,
     /// Held while the tree changes, so that two steps never decide on one path at once.
     pub tree_turn: Mutex<()>,
-    /// apt runs once at a time.
+    /// The package manager runs once at a time.
     pub package_turn: tokio::sync::Mutex<()>,
     /// The units that have, or had until now, each resource as an input.
     watchers: HashMap<ResourceId, BTreeSet<UnitName>>,

@@ -66,7 +66,9 @@ pub fn arrange(resources: &Resources, plan: &Plan) -> Result<Steps, Problems> {
             .iter()
             .filter_map(|id| resources.position(id))
         {
-            steps.graph.order(first, index);
+            // An asset is staged near its destination, which may be on a disk yet to be mounted.
+            let staging = fetches[index].filter(|_| matches!(resource.spec, Spec::Asset(_)));
+            steps.graph.order(first, staging.unwrap_or(index));
         }
         // A download is staged near its destination, so even that waits for the folders above.
         let location = resource.spec.location().into_iter();

@@ -8,6 +8,7 @@ use std::sync::PoisonError;
 
 use anyhow::{Result, bail};
 
+use super::kinds::immutable;
 use super::run::Run;
 use super::state::{Detail, Event, Holding, Original};
 use crate::assets::Fingerprint;
@@ -112,6 +113,9 @@ pub fn place(run: &Run, placings: &[Placing], mut events: Vec<Event>) -> Result<
     check_independent(placings, &reals)?;
     for (placing, real) in placings.iter().zip(&reals) {
         let is_leaf = !matches!(placing.what, What::Folder(_) | What::Shared);
+        if is_leaf {
+            immutable::lift(run, placing.path.as_str())?;
+        }
         if is_leaf && fs::inspect(real)?.is_some_and(|found| found.is_dir()) {
             remove_spare_folders(run, placing.path)?;
         }
@@ -294,6 +298,7 @@ pub fn release(
         };
         (holding.holders).retain(|holder| group.iter().all(|(id, _)| *id != holder));
         if holding.holders.is_empty() {
+            immutable::lift(run, path.as_str())?;
             restore(run, path, holding.original, &mut touched, &mut released)?;
         }
         let holding = Some(holding).filter(|holding| !holding.holders.is_empty());

@@ -1,5 +1,6 @@
 //! What is true of the machine, as opposed to what the config wants of it.
 
+mod distro;
 pub mod roster;
 pub mod seat;
 
@@ -7,6 +8,8 @@ use std::net::IpAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+pub use distro::{Family, Os};
 
 use crate::cloud::Instance;
 use crate::config::values::{AbsolutePath, Arch, Fragment, Sha256};
@@ -23,6 +26,10 @@ pub struct Facts {
     pub cpus: u32,
     pub memory_bytes: u64,
     pub os: Os,
+    /// Whether SELinux is on, enforcing or not.
+    pub selinux: bool,
+    /// Whether chrony is installed.
+    pub chrony: bool,
     pub cgroup_version: u8,
     pub cgroup_driver: CgroupDriver,
     pub container: bool,
@@ -47,15 +54,6 @@ pub struct Facts {
     pub etcd_filesystem: Option<String>,
 }
 
-/// From os-release.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub struct Os {
-    pub id: String,
-    pub id_like: Vec<String>,
-    pub version_id: String,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CgroupDriver {
@@ -76,6 +74,11 @@ pub enum AgentBinary {
 
 impl AgentBinary {
     pub const HOME: &str = "/usr/local/bin/nodeboot";
+
+    /// Where it is installed on `os`.
+    pub fn home(os: &Os) -> AbsolutePath {
+        AbsolutePath::known(format!("{}/bin/nodeboot", os.prefix()))
+    }
 }
 
 impl Default for AgentBinary {
@@ -95,6 +98,8 @@ impl Default for Facts {
             cpus: 2,
             memory_bytes: 4 << 30,
             os: Os::default(),
+            selinux: false,
+            chrony: false,
             cgroup_version: 2,
             cgroup_driver: CgroupDriver::Systemd,
             container: false,
@@ -141,13 +146,5 @@ impl Facts {
             seat: self.seat,
             ..facts
         })
-    }
-}
-
-impl Os {
-    /// A tree without os-release counts too, so that an empty `--root` renders a whole node.
-    pub fn is_debian_family(&self) -> bool {
-        let mut ids = self.id_like.iter().chain([&self.id]);
-        self.id.is_empty() || ids.any(|id| id == "debian" || id == "ubuntu")
     }
 }

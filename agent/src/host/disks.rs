@@ -5,7 +5,7 @@
 //! | is not there yet | wait |
 //! | matches twice, cannot be read, or holds anything but ext4 or XFS | an error |
 //! | holds ext4 or XFS | it is used as it is |
-//! | has no signature at all | it gets ext4 |
+//! | has no signature at all | it gets a filesystem |
 //!
 //! Blank cannot mean zeros: a new encrypted EBS volume reads as random bytes.
 
@@ -20,6 +20,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Root;
 use super::command::{self, command};
 use super::fs::{self, At};
+use crate::config::disks::Filesystem;
 use crate::config::values::Mode;
 use crate::source::Deadline;
 
@@ -60,8 +61,32 @@ pub async fn wait_for(root: &Root, serial: &str, deadline: Deadline) -> Result<P
         .await?
 }
 
+/// What blkid says of a disk that is not blank.
+pub struct Signature(String);
+
+impl Signature {
+    pub fn field(&self, name: &str) -> Option<&str> {
+        let mut lines = self.0.lines();
+        lines.find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// The UUID of its filesystem.
+    fn filesystem(&self) -> Result<String> {
+        match ["TYPE", "UUID", "PTTYPE"].map(|name| self.field(name)) {
+            [Some("ext4" | "xfs"), Some(uuid), None] => Ok(uuid.into()),
+            _ => bail!("it holds data, but no ext4 or XFS filesystem"),
+        }
+    }
+}
+
 /// The UUID of the disk's filesystem, or `None` if it is blank.
 async fn probe(disk: &Path, deadline: Deadline) -> Result<Option<String>> {
+    let uuid = signature(disk, deadline).await?.map(|it| it.filesystem());
+    (uuid.transpose()).with_context(|| format!("{} was left untouched", disk.display()))
+}
+
+/// `None` if the disk is blank.
+pub async fn signature(disk: &Path, deadline: Deadline) -> Result<Option<Signature>> {
     // blkid exits the same way for a blank disk and for one that it cannot read.
     let start =
         std::fs::File::open(disk).and_then(|mut file| file.read_exact(&mut vec![0; 1 << 20]));
@@ -85,23 +110,25 @@ async fn probe(disk: &Path, deadline: Deadline) -> Result<Option<String>> {
 }
 
 /// `code` is `None` if blkid complained or was killed.
-fn judge(code: Option<i32>, said: &str) -> Result<Option<String>> {
-    let field = |name| said.lines().find_map(|line| line.strip_prefix(name));
-    match (code, field("TYPE="), field("UUID="), field("PTTYPE=")) {
-        (Some(2), ..) if said.is_empty() => Ok(None),
-        (Some(0), Some("ext4" | "xfs"), Some(uuid), None) => Ok(Some(uuid.into())),
-        (Some(0), ..) => bail!("it holds data, but no ext4 or XFS filesystem"),
+fn judge(code: Option<i32>, said: &str) -> Result<Option<Signature>> {
+    match code {
+        Some(2) if said.is_empty() => Ok(None),
+        Some(0) => Ok(Some(Signature(said.into()))),
         _ => bail!("it cannot be told whether it is blank"),
     }
 }
 
 /// Gives the UUID of the filesystem that the disk had, or that it has now.
-async fn format_if_blank(disk: &Path, deadline: Deadline) -> Result<String> {
+pub async fn format_if_blank(disk: &Path, kind: Filesystem, deadline: Deadline) -> Result<String> {
     if let Some(uuid) = probe(disk, deadline).await? {
         return Ok(uuid);
     }
     log::info!("formatting the blank disk {}", disk.display());
-    command::run(command("mkfs.ext4").arg("-q").arg(disk), deadline).await?;
+    let mkfs = match kind {
+        Filesystem::Ext4 => "mkfs.ext4",
+        Filesystem::Xfs => "mkfs.xfs",
+    };
+    command::run(command(mkfs).arg("-q").arg(disk), deadline).await?;
     let made = probe(disk, deadline).await?;
     made.context("the disk is blank after it was formatted")
 }
@@ -117,7 +144,7 @@ pub async fn mount(disk: &Path, folder: &Path, deadline: Deadline) -> Result<Str
         "{} holds files that the volume would hide; move them away",
         folder.display()
     );
-    let uuid = format_if_blank(disk, deadline).await?;
+    let uuid = format_if_blank(disk, Filesystem::Ext4, deadline).await?;
     if !is_mounted()? {
         fs::create_folder(folder, Mode::PRIVATE_FOLDER)?;
         let mounted = command::run(command("mount").arg(disk).arg(folder), deadline).await;
@@ -174,12 +201,13 @@ mod tests {
     #[tokio::test]
     async fn a_disk_that_cannot_be_read_is_not_formatted() {
         let short = tempfile::NamedTempFile::new().unwrap();
-        let refusal = format_if_blank(short.path(), Deadline::NEVER).await;
+        let refusal = format_if_blank(short.path(), Filesystem::Ext4, Deadline::NEVER).await;
         assert!(format!("{:#}", refusal.unwrap_err()).contains("cannot read"));
     }
 
     #[test]
     fn only_a_clean_probe_that_finds_nothing_means_blank() {
+        let judge = |code, said| judge(code, said)?.map(|it| it.filesystem()).transpose();
         assert_eq!(judge(Some(2), "").unwrap(), None);
         assert_eq!(judge(Some(0), "UUID=u\nTYPE=xfs\n").unwrap().unwrap(), "u");
         for (code, said) in [

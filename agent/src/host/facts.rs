@@ -25,6 +25,8 @@ pub fn gather(root: &Root) -> Result<Facts> {
         cpus: online_cpus(),
         memory_bytes: nix::sys::sysinfo::sysinfo()?.ram_total(),
         os: os(root)?,
+        selinux: has_selinux(root)?,
+        chrony: root.follow("/usr/sbin/chronyd")?.exists(),
         resolv_conf: resolv_conf(root)?.map(AbsolutePath::known),
         ..Facts::default()
     };
@@ -74,7 +76,9 @@ pub fn agent_binary(root: &Root) -> Result<AgentBinary> {
     // After an upgrade the kernel marks the name of the binary that still runs.
     let name = running.to_string_lossy();
     let name = name.trim_end_matches(" (deleted)");
-    if root.is_live() && [AgentBinary::HOME, "/usr/bin/nodeboot"].contains(&name) {
+    if root.is_live()
+        && [AgentBinary::home(&os(root)?).as_str(), "/usr/bin/nodeboot"].contains(&name)
+    {
         return Ok(AgentBinary::Installed(AbsolutePath::known(name)));
     }
     let sha256 = Sha256::of(&std::fs::read(&running).at("read", &running)?);
@@ -84,7 +88,15 @@ pub fn agent_binary(root: &Root) -> Result<AgentBinary> {
     })
 }
 
-fn os(root: &Root) -> Result<Os> {
+pub fn has_selinux(root: &Root) -> Result<bool> {
+    if root.is_live() {
+        return Ok(Path::new("/sys/fs/selinux/enforce").exists());
+    }
+    let is_on = |line: &str| matches!(line.trim(), "SELINUX=enforcing" | "SELINUX=permissive");
+    Ok(root.text("/etc/selinux/config")?.lines().any(is_on))
+}
+
+pub fn os(root: &Root) -> Result<Os> {
     let mut text = root.text("/etc/os-release")?;
     if text.is_empty() {
         text = root.text("/usr/lib/os-release")?;

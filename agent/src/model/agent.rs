@@ -12,7 +12,7 @@ const ASSET: &str = "nodeboot";
 
 /// The path of nodeboot's binary on the node, and the resource that puts it there, if any.
 pub fn binary(facts: &Facts, out: &mut Builder) -> (AbsolutePath, Option<ResourceId>) {
-    let home = AbsolutePath::known(AgentBinary::HOME);
+    let home = AgentBinary::home(&facts.os);
     if let Some(resource) = out.resources.at(&home) {
         return (home, Some(resource.id.clone()));
     }

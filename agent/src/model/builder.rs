@@ -53,6 +53,9 @@ pub struct Builder {
     origin: Vec<Step>,
     retention: Retention,
     findings: Findings,
+    /// From [`Self::order`] and [`Self::feed`], until all resources are here.
+    orders: Vec<(ResourceId, ResourceId)>,
+    feeds: Vec<(ResourceId, ResourceId)>,
 }
 
 impl Builder {
@@ -98,6 +101,22 @@ impl Builder {
         id
     }
 
+    /// Makes `then` wait for `first`. Either may be added later, or never.
+    pub fn order(&mut self, first: &ResourceId, then: &ResourceId) {
+        self.orders.push((first.clone(), then.clone()));
+    }
+
+    /// Makes `input` one of `unit`'s inputs. The unit may be added later, or never.
+    pub fn feed(&mut self, input: &ResourceId, unit: &ResourceId) {
+        self.feeds.push((input.clone(), unit.clone()));
+    }
+
+    /// The part of the config that a resource comes from.
+    pub fn origin(&self, id: &ResourceId) -> Vec<Step> {
+        let index = self.resources.position(id);
+        index.map_or_else(Vec::new, |index| self.origins[index].clone())
+    }
+
     pub fn get_mut(&mut self, id: &ResourceId) -> Option<&mut Resource> {
         let index = self.resources.position(id)?;
         Some(&mut self.resources.list[index])
@@ -137,6 +156,16 @@ impl Builder {
     }
 
     pub fn finish(mut self) -> Result<Resources, Findings> {
+        for (first, then) in std::mem::take(&mut self.orders) {
+            if let Some(resource) = self.get_mut(&then) {
+                resource.after.push(first);
+            }
+        }
+        for (input, unit) in std::mem::take(&mut self.feeds) {
+            if let Some(unit) = self.unit_mut(&unit) {
+                unit.inputs.push(input);
+            }
+        }
         let resources = &self.resources;
         if resources.len() > RESOURCE_LIMIT {
             let count = resources.len();

@@ -2,7 +2,7 @@
 
 use super::resource::{Command, Entry, Unit};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, Resources, agent, assets, files, packages};
+use super::{Builder, Resources, agent, assets, distro, files, packages};
 use crate::config::saved::Loaded;
 use crate::config::values::{Known, UnitName};
 use crate::config::{Findings, NodeConfig, at};
@@ -52,25 +52,26 @@ pub fn baked(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     let Loaded {
         config, secrets, ..
     } = loaded;
+    let config = &*distro::fitted(config, facts);
     let mut out = Builder::default();
     assets::render(config, facts, &mut out);
-    files::render(&apt_settings(config), secrets, &mut out);
+    files::render(&package_sources(config), secrets, &mut out);
     packages::render(config, facts, &mut out);
     out.render(at![]);
     agent::binary(facts, &mut out);
     for (index, image) in config.images.iter().enumerate() {
-        out.checked(at!["images", index], image.download(facts.arch));
+        out.checked(at!["images", index], image.archive(facts.arch));
     }
     out.finish()
 }
 
 /// The public files that packages may depend on, such as a repository's address and key.
-fn apt_settings(config: &NodeConfig) -> Vec<crate::config::files::File> {
+fn package_sources(config: &NodeConfig) -> Vec<crate::config::files::File> {
     let mut files = config.files.clone();
     files.retain(|file| {
         let is_reference = (file.content.as_ref()).is_some_and(|text| text.reference().is_some());
-        let is_apts = |folder: &&str| file.path.is_within(folder);
-        packages::APT_FOLDERS.iter().any(is_apts)
+        let is_source = |folder: &&str| file.path.is_within(folder);
+        packages::SOURCE_FOLDERS.iter().any(is_source)
             && !file.sensitive
             && !is_reference
             && !file.path.as_str().starts_with("/etc/apt/auth.conf")

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::config::values::{Flags, Fragment};
+use crate::config::values::{Flags, Fragment, Secret, Secrets};
 use crate::config::yaml;
+use crate::pki;
 
 /// Starts every generated file whose format has `#` comments.
 pub const NOTICE: &str =
@@ -21,6 +22,21 @@ pub fn yaml(value: &Value) -> String {
 
 pub fn json(value: &Value) -> String {
     format!("{value:#}\n")
+}
+
+/// The certificates alone, so that a key which came in the same file is not published.
+pub fn certificates<'a>(
+    given: impl IntoIterator<Item = &'a Secret>,
+    secrets: &'a Secrets,
+) -> anyhow::Result<String> {
+    let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    let mut text = String::new();
+    for bytes in given.into_iter().filter_map(|secret| secrets.get(secret)) {
+        for certificate in pki::certificates(bytes)? {
+            text += &pem::encode_config(&pem::Pem::new("CERTIFICATE", &*certificate), style);
+        }
+    }
+    Ok(text)
 }
 
 /// Lays the operator's settings over ours: maps merge, anything else replaces, nothing says nothing.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use super::formats::NOTICE;
 use super::resource::{Component, Entry, Kind, Module, Need, Spec, Sysctl};
-use super::{Builder, units};
+use super::{Builder, tuning, units};
 use crate::config::cluster::ProxyMode;
 use crate::config::kernel::{self, SysctlKey, SysctlValue};
 use crate::config::node::Swap;
@@ -76,6 +76,7 @@ fn modules(config: &NodeConfig) -> BTreeMap<Name, Need> {
     let defaults = [
         ("overlay", config.runs_containerd()),
         ("br_netfilter", config.runs_kubelet()),
+        ("nf_conntrack", config.tuning.conntrack_max.is_some()),
     ];
     let defaults = defaults
         .into_iter()
@@ -159,5 +160,12 @@ fn sysctls(config: &NodeConfig, facts: &Facts) -> BTreeMap<SysctlKey, (SysctlVal
         };
         (key.dotted(), setting)
     });
-    defaults.chain(own).collect()
+    let tuned = tuning::sysctls(&config.tuning).into_iter();
+    let tuned = tuned.map(|(key, value)| {
+        (
+            SysctlKey::known(key),
+            (SysctlValue::known(&value), Need::Required),
+        )
+    });
+    defaults.chain(tuned).chain(own).collect()
 }

@@ -8,7 +8,10 @@ use super::formats::{self, CommandLine};
 use super::join::{self, Access};
 use super::resource::{Command, Component, Entry, Kind, ResourceId, Unit};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, assets, cloud, containerd, control_plane, kernel, proxy, sizing};
+use super::{
+    Builder, assets, cloud, containerd, control_plane, credential_providers, disks, kernel, os,
+    proxy, sizing, tuning,
+};
 use crate::config::node::Swap;
 use crate::config::values::{AbsolutePath, DnsName, Known, UnitName};
 use crate::config::versions::Program;
@@ -49,7 +52,8 @@ pub fn render(config: &NodeConfig, facts: &Facts, setup: Setup, out: &mut Builde
     };
 
     let mut inputs = vec![
-        out.add(Entry::file(CONFIG, formats::yaml(&settings))),
+        out.add(Entry::file(config_path(config), formats::yaml(&settings))),
+        tuning::forget_stale_state(&settings, &command.arguments, facts, out),
         out.add(unit_file::shipped(
             UNIT,
             include_str!("../../../units/kubelet.service"),
@@ -94,6 +98,14 @@ pub fn render(config: &NodeConfig, facts: &Facts, setup: Setup, out: &mut Builde
         ..Unit::started(UnitName::known(UNIT), inputs)
     };
     out.add_after(unit, after);
+}
+
+/// Never on a disk that may come back blank.
+pub fn config_path(config: &NodeConfig) -> &'static str {
+    match disks::holds(config, CONFIG) {
+        true => "/etc/kubernetes/kubelet-config.yaml",
+        false => CONFIG,
+    }
 }
 
 fn check(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
@@ -177,6 +189,8 @@ fn settings(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Valu
         settings["registerWithTaints"] = json!(taints);
     }
     cloud::extend_settings(config, facts, &mut settings);
+    os::extend_settings(&config.os, facts, &mut settings);
+    tuning::extend_settings(&config.tuning, &mut settings);
     formats::overlay(&mut settings, &config.kubelet.config);
     settings
 }
@@ -188,7 +202,8 @@ fn flags(
     out: &mut Builder,
 ) -> Vec<String> {
     let mut flags = CommandLine::default();
-    flags.set("config", CONFIG);
+    flags.set("config", config_path(config));
+    credential_providers::extend_flags(config, &mut flags);
     if let Some(access) = access {
         flags.set("kubeconfig", join::KUBECONFIG);
         flags.set_list("bootstrap-kubeconfig", access.bootstrap_kubeconfig);

@@ -10,20 +10,31 @@ mod cloud;
 mod cni;
 mod containerd;
 pub mod control_plane;
+mod credential_providers;
 pub mod delivery;
 pub mod discovery;
+mod disks;
+mod distro;
 pub mod etcd;
 mod files;
 pub mod formats;
+mod hooks;
 pub mod join;
 mod kernel;
 pub mod kubelet;
+mod oneshot;
+mod os;
 mod packages;
 pub mod proxy;
 pub mod resource;
+mod runtimes;
+mod selinux;
 mod sizing;
+mod tuning;
 pub mod unit_file;
 mod units;
+mod updates;
+mod users;
 mod volume;
 
 pub use builder::{Builder, Resources};
@@ -37,18 +48,25 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     let Loaded {
         config, secrets, ..
     } = loaded;
+    let config = &*distro::fitted(config, facts);
     let mut out = Builder::default();
     assets::render(config, facts, &mut out);
     files::render(&config.files, secrets, &mut out);
     let proxy = proxy::render(config, secrets, facts, &mut out);
     packages::render(config, facts, &mut out);
     kernel::render(config, facts, &mut out);
+    let users = users::render(config, secrets, facts, &mut out);
+    os::render(config, secrets, facts, &mut out);
+    selinux::render(facts, &mut out);
+    tuning::render(config, facts, &mut out);
+    runtimes::render(config, facts, &mut out);
     let base = units::base_milestone(&mut out);
 
     volume::render(config, facts, &mut out);
     cni::render(config, facts, &mut out);
+    let mut client = None;
     if config.runs_containerd() {
-        containerd::render(config, facts, proxy.as_ref(), &mut out);
+        client = containerd::render(config, secrets, facts, proxy.as_ref(), &mut out);
     }
     if config.runs_daemon() {
         discovery::render_hosts(config, facts, &mut out);
@@ -62,15 +80,28 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
         };
         let setup = kubelet::Setup {
             access,
-            proxy,
+            proxy: proxy.clone(),
             base: base.clone(),
         };
         kubelet::render(config, facts, setup, &mut out);
+        credential_providers::render(config, secrets, &mut out);
     }
     if config.runs_daemon() {
         discovery::render_daemon(loaded, facts, &mut out);
     }
     units::render(&config.units, &base, &mut out);
+    let setup = hooks::Setup {
+        base: &base,
+        proxy: proxy.as_ref(),
+        containerd: client,
+        runc: containerd::runc(config),
+    };
+    hooks::render(config, secrets, &setup, &mut out);
+    disks::render(config, facts, &mut out);
+    if let Some(users) = users {
+        users::own_files(config, facts, &users, &mut out);
+    }
+    distro::render(config, facts, &mut out);
     units::protect_components(&mut out);
     out.finish()
 }

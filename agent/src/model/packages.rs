@@ -1,25 +1,42 @@
-//! Packages, and the distribution's own updates.
+//! Packages: those in the config, and those that its other sections need.
 
 use std::collections::BTreeSet;
 
-use super::resource::{Entry, Kind, Package, Spec, Unit};
-use super::{Builder, formats, units};
+use super::resource::{Kind, Package, ResourceId, Spec};
+use super::{Builder, os, updates};
 use crate::config::assets::{self, PackageName};
-use crate::config::values::{Known, UnitName};
+use crate::config::disks::{Disk, Filesystem};
+use crate::config::values::Known;
 use crate::config::{NodeConfig, at};
-use crate::facts::Facts;
+use crate::facts::{Facts, Family};
 
-pub(super) const APT_FOLDERS: [&str; 2] = ["/etc/apt", "/usr/share/keyrings"];
+/// Where apt and dnf find their repositories and keys.
+pub(super) const SOURCE_FOLDERS: [&str; 5] = [
+    "/etc/apt",
+    "/usr/share/keyrings",
+    "/etc/dnf",
+    "/etc/yum.repos.d",
+    "/etc/pki/rpm-gpg",
+];
+
+/// What every package waits for.
+pub fn sources() -> ResourceId {
+    Spec::Milestone("package-sources").id()
+}
+
+/// Waits for every package.
+pub fn installed() -> ResourceId {
+    Spec::Milestone("packages").id()
+}
 
 pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     if let Some(automatic) = config.updates.automatic {
-        out.render(at!["updates"]);
-        automatic_updates(automatic, out);
+        updates::render(automatic, facts, out);
     }
-    let is_apt_setting = |spec: &Spec| {
-        (spec.location()).is_some_and(|path| APT_FOLDERS.iter().any(|f| path.is_within(f)))
+    let is_source = |spec: &Spec| {
+        (spec.location()).is_some_and(|path| SOURCE_FOLDERS.iter().any(|f| path.is_within(f)))
     };
-    let settings = out.ids(|resource| is_apt_setting(&resource.spec));
+    let settings = out.ids(|resource| is_source(&resource.spec));
     out.render(at!["packages"]);
     let sources = out.add_after(Spec::Milestone("package-sources"), settings);
 
@@ -41,25 +58,13 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
             out.add_after(package, vec![sources.clone()]);
         }
     }
-    if !facts.os.is_debian_family() {
-        if !config.packages.is_empty() || config.updates.automatic.is_some() {
-            let id = &facts.os.id;
-            let message =
-                format!("nodeboot manages packages and updates with apt only, and this is `{id}`");
-            out.problem(at!["packages"], message);
-        }
-        return;
+    if !config.packages.is_empty()
+        && out.checked(at!["packages"], facts.os.known_family()) == Some(Family::Flatcar)
+    {
+        let message = "Flatcar has no package manager; use `assets`";
+        out.problem(at!["packages"], message);
     }
-
-    // The bridge and portmap plugins run iptables.
-    let implied = [
-        ("iptables", config.network.bridge.is_some()),
-        (
-            "unattended-upgrades",
-            config.updates.automatic == Some(true),
-        ),
-    ];
-    for (name, _) in implied.into_iter().filter(|(_, wanted)| *wanted) {
+    for name in implied(config, facts) {
         let (name, file) = (PackageName::known(name), None);
         let package = Spec::from(Package { name, file });
         if out.resources.position(&package.id()).is_none() {
@@ -69,15 +74,18 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
 
     // A package may create the user that owns a file.
     let packages = out.ids(|resource| resource.id.kind == Kind::Package);
-    let installed = out.add_after(Spec::Milestone("packages"), packages);
+    let installed = out.add_after(
+        Spec::Milestone("packages"),
+        [packages, vec![sources]].concat(),
+    );
     let owned = out.ids(|resource| match &resource.spec {
         Spec::Entry(entry) => {
             let mut accounts = entry.owner.iter().chain(&entry.group);
-            let holds_settings = APT_FOLDERS
+            let holds_settings = SOURCE_FOLDERS
                 .iter()
                 .any(|f| std::path::Path::new(f).starts_with(&entry.path));
             accounts.any(|name| &**name != "root" && name.parse::<u32>().is_err())
-                && !is_apt_setting(&resource.spec)
+                && !is_source(&resource.spec)
                 && !holds_settings
         }
         _ => false,
@@ -89,20 +97,30 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     }
 }
 
-fn automatic_updates(automatic: bool, out: &mut Builder) {
-    let days = u8::from(automatic);
-    let keys = ["Enable", "Update-Package-Lists", "Unattended-Upgrade"];
-    let lines = keys.map(|key| format!("APT::Periodic::{key} \"{days}\";\n"));
-    let text = format!("{}{}", formats::NOTICE, lines.concat());
-    // The name sorts after the image's own settings.
-    out.add(Entry::file("/etc/apt/apt.conf.d/zz-nodeboot-updates", text));
-    for timer in ["apt-daily.timer", "apt-daily-upgrade.timer"].map(UnitName::known) {
-        // A mask, since a package's upgrade may enable a unit again.
-        let mask = (!automatic).then(|| out.add(units::mask(&timer)));
-        out.add(Unit {
-            enabled: automatic.then_some(true),
-            running: Some(automatic),
-            ..Unit::started(timer, Vec::from_iter(mask))
-        });
-    }
+/// The packages that other sections need.
+fn implied(config: &NodeConfig, facts: &Facts) -> Vec<&'static str> {
+    let (iptables, updater) = match facts.os.family() {
+        Some(Family::Debian) => ("iptables", "unattended-upgrades"),
+        Some(Family::RedHat) => ("iptables-nft", "dnf-automatic"),
+        Some(Family::Flatcar) | None => return Vec::new(),
+    };
+    let clock = match os::uses_chrony(facts) {
+        true => "chrony",
+        false => "systemd-timesyncd",
+    };
+    let rotation = config.os.log_rotation.as_ref();
+    let formats = |kind| config.disks.iter().any(|disk| disk.filesystem == kind);
+    let table = [
+        // The bridge and portmap plugins run it.
+        (iptables, config.network.bridge.is_some()),
+        (updater, config.updates.automatic == Some(true)),
+        (clock, !config.os.time_servers.is_empty()),
+        ("logrotate", rotation.is_some_and(|it| !it.files.is_empty())),
+        ("sudo", config.users.iter().any(|user| user.sudo)),
+        ("mdadm", config.disks.iter().any(Disk::may_be_array)),
+        ("e2fsprogs", formats(Filesystem::Ext4)),
+        ("xfsprogs", formats(Filesystem::Xfs)),
+    ];
+    let wanted = table.into_iter().filter(|(_, is_wanted)| *is_wanted);
+    wanted.map(|(name, _)| name).collect()
 }

@@ -7,7 +7,7 @@ use super::unit_file::{self, UnitFile};
 use super::{Builder, formats};
 use crate::config::values::{HttpUrl, Secret, Secrets};
 use crate::config::{NodeConfig, at};
-use crate::facts::Facts;
+use crate::facts::{Facts, Family};
 use crate::source::http::{ALWAYS_DIRECT, Proxies};
 
 const ENVIRONMENT: &str = "/etc/nodeboot/proxy.env";
@@ -48,6 +48,7 @@ pub fn proxies(
 }
 
 /// The file that gives a unit the proxy.
+#[derive(Clone)]
 pub struct Environment;
 
 impl Environment {
@@ -78,7 +79,7 @@ pub(super) fn render(
         true => Entry::secret(path, text),
         false => Entry::file(path, text),
     };
-    if facts.os.is_debian_family() {
+    if facts.os.family() == Some(Family::Debian) {
         let text = urls.map(|(scheme, url)| apt_settings(scheme, url, &proxies.bypass));
         let text = formats::NOTICE.to_owned() + &text.collect::<String>();
         out.add(file("/etc/apt/apt.conf.d/90nodeboot-proxy", text));

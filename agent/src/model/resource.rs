@@ -64,6 +64,8 @@ pub enum Spec {
     Module(Module),
     Sysctl(Sysctl),
     SwapOff,
+    /// The file at this path has the flag that `chattr +i` sets.
+    Immutable(AbsolutePath),
     Unit(Unit),
     Image(Image),
     PinnedCa(PinnedCa),
@@ -97,6 +99,15 @@ impl Content {
         match self {
             Self::Public(bytes) | Self::Sensitive(bytes) => Some(bytes),
             Self::Folder | Self::Symlink(_) => None,
+        }
+    }
+
+    /// Differs whenever the content does.
+    pub fn fingerprint(&self) -> String {
+        match self {
+            Self::Public(bytes) | Self::Sensitive(bytes) => Sha256::of(bytes).to_string(),
+            Self::Symlink(target) => format!("link {target}"),
+            Self::Folder => "folder".into(),
         }
     }
 }
@@ -171,7 +182,7 @@ pub struct Package {
     pub file: Option<Download>,
 }
 
-/// What a kernel that cannot comply leads to.
+/// What it leads to if the machine cannot comply.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     /// A failure.
@@ -206,6 +217,8 @@ pub struct Unit {
     pub inputs: Vec<ResourceId>,
     /// Must succeed before the inputs of the running unit are touched.
     pub check: Option<Command>,
+    /// An optional unit that fails is tried again at the next boot or change.
+    pub need: Need,
 }
 
 impl Unit {
@@ -217,6 +230,7 @@ impl Unit {
             running: Some(true),
             inputs,
             check: None,
+            need: Need::Required,
         }
     }
 }
@@ -230,7 +244,8 @@ pub struct Command {
 #[derive(Debug)]
 pub struct Image {
     pub name: ImageName,
-    pub archive: Download,
+    /// `None` pulls it from its registry.
+    pub archive: Option<Download>,
     pub pinned: bool,
     pub store: ImageStore,
 }
@@ -275,6 +290,7 @@ impl Spec {
             Self::Package(package) => (Kind::Package, package.name.name()),
             Self::Module(module) => (Kind::Module, &*module.name),
             Self::Sysctl(sysctl) => (Kind::Sysctl, &*sysctl.key),
+            Self::Immutable(path) => (Kind::Immutable, path.as_str()),
             Self::SwapOff => (Kind::Swap, "off"),
             Self::Unit(unit) => (Kind::Unit, &*unit.name),
             Self::Image(image) => (Kind::Image, &*image.name),
@@ -334,6 +350,7 @@ pub enum Kind {
     Module,
     Sysctl,
     Swap,
+    Immutable,
     Unit,
     Image,
     Certificate,

@@ -39,6 +39,25 @@ impl UnitFile {
         self
     }
 
+    /// A setting that takes words which need no quoting, such as units' names. No words, no line.
+    pub fn set_list(self, key: &str, words: impl IntoIterator<Item = impl ToString>) -> Self {
+        let words: Vec<_> = words.into_iter().map(|word| word.to_string()).collect();
+        match words.is_empty() {
+            true => self,
+            false => self.set(key, &words.join(" ")),
+        }
+    }
+
+    /// The operator's own lines, as they are.
+    pub fn and_text(mut self, text: &str) -> Self {
+        self.0 += &format!("{text}\n");
+        self
+    }
+
+    pub fn wanted_at_boot(self) -> Self {
+        (self.then("Install")).set("WantedBy", "multi-user.target")
+    }
+
     /// Replaces a command setting, such as `ExecStart`.
     pub fn command(mut self, key: &str, command: &Command) -> Self {
         self.0 += &format!("{key}=\n");
@@ -59,6 +78,11 @@ impl UnitFile {
     /// As nodeboot's drop-in for `unit`. It sorts first, so that the operator's win.
     pub fn dropin(self, unit: &str) -> Entry {
         self.at(path(&format!("{unit}.d/00-nodeboot.conf")).as_str())
+    }
+
+    /// As one more drop-in for `unit`, which sorts after [`Self::dropin`].
+    pub fn named_dropin(self, unit: &str, name: &str) -> Entry {
+        self.at(path(&format!("{unit}.d/{name}.conf")).as_str())
     }
 
     pub fn at(self, path: &str) -> Entry {

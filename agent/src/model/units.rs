@@ -7,6 +7,10 @@ use super::{Builder, unit_file};
 use crate::config::values::{AbsolutePath, UnitName};
 use crate::config::{at, units};
 
+pub fn base() -> ResourceId {
+    Spec::Milestone("base").id()
+}
+
 /// Stands for everything rendered so far: what a service may take for granted when it starts.
 pub fn base_milestone(out: &mut Builder) -> ResourceId {
     let everything = out.ids(|resource| resource.id.kind != Kind::Unit);
@@ -54,11 +58,9 @@ pub fn render(units: &[units::Unit], base: &ResourceId, out: &mut Builder) {
             continue;
         }
         let theirs = Unit {
-            name: unit.name.clone(),
             enabled: unit.enabled,
             running,
-            inputs,
-            check: None,
+            ..Unit::started(unit.name.clone(), inputs)
         };
         out.add_after(theirs, vec![defined.clone()]);
     }
@@ -85,7 +87,7 @@ pub fn mask(unit: &UnitName) -> Entry {
 }
 
 /// The resources that write `path` or something below it.
-fn suppliers(path: &AbsolutePath, out: &Builder) -> Vec<ResourceId> {
+pub fn suppliers(path: &AbsolutePath, out: &Builder) -> Vec<ResourceId> {
     let resources = &out.resources;
     let mut found: Vec<_> = resources.within(path).map(|r| r.id.clone()).collect();
     // What an archive holds is unknown until it is downloaded, so any that could hold it counts.

@@ -25,8 +25,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         .set("What", &format!("/dev/disk/by-uuid/{filesystem}"))
         .set("Where", folder.as_str())
         .set("Options", "nofail")
-        .then("Install")
-        .set("WantedBy", "multi-user.target");
+        .wanted_at_boot();
     let file = out.add(file.at(unit_file::path(&name).as_str()));
     // It is mounted already, and no change may unmount it under etcd.
     let unit = out.add_after(

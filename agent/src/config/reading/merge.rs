@@ -59,7 +59,12 @@ fn tidy(node: &mut Node, path: &str, flaws: &mut Vec<Flaw>) {
 fn has_unique_names(list: &str) -> bool {
     let is_section = !list.contains(['.', '[']) && list != MERGE_KEY;
     is_section
-        || list == "containerd.registries"
+        || [
+            "containerd.registries",
+            "runtimes.handlers",
+            "kubelet.credentialProviders",
+        ]
+        .contains(&list)
         || list.starts_with("units[") && list.ends_with(".dropins")
 }
 

@@ -17,7 +17,7 @@ pub use digest::{Digest, Sha256, Sha512};
 pub use flags::Flags;
 pub use forms::{Arch, OneOrMany, PerArch, ShortOrLong};
 pub use mode::Mode;
-pub use names::{DnsName, Line, Name, UnitName};
+pub use names::{DnsName, Line, Name, UnitName, VariableName};
 pub use path::AbsolutePath;
 pub use secret::{Secret, Secrets};
 pub use span::Span;

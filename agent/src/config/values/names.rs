@@ -37,6 +37,12 @@ checked_text!(
     }
 );
 
+checked_text!(VariableName, |text| expect(
+    made_of(text, "_", 128) && !text.starts_with(|c: char| c.is_ascii_digit()),
+    text,
+    "an environment variable's name"
+));
+
 const UNIT_TYPES: [&str; 9] = [
     "service",
     "socket",

@@ -53,4 +53,12 @@ impl Secrets {
             ShortOrLong::Long(reference) => self.0.get(&reference.from).map(Vec::as_slice),
         }
     }
+
+    /// A value that is one line, without the line break that ends a file. An unread one is empty.
+    pub fn line<'a>(&'a self, secret: &'a Secret) -> Result<&'a str, &'static str> {
+        let text = str::from_utf8(self.get(secret).unwrap_or_default()).ok();
+        (text.map(|text| text.trim_end_matches(['\r', '\n'])))
+            .filter(|line| !line.contains(|c: char| c.is_control() && c != '\t'))
+            .ok_or("is not one line of text")
+    }
 }

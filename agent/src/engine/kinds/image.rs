@@ -1,4 +1,4 @@
-//! Container images, loaded from verified archives.
+//! Container images, loaded from verified archives or pulled.
 
 use std::collections::HashMap;
 
@@ -7,10 +7,12 @@ use anyhow::{Context, Result, ensure};
 use super::Verdict;
 use crate::assets::{self, Request};
 use crate::config::assets::Download;
+use crate::config::values::{Digest, Sha256};
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
 use crate::engine::state::Detail;
 use crate::host::images::Ctr;
+use crate::host::pull::pull;
 use crate::model::resource::{Image, ImageStore, Resource};
 
 /// Says which archive an image came from, so that a changed archive under one name is noticed.
@@ -20,15 +22,23 @@ const PIN_LABEL: &str = "io.cri-containerd.pinned";
 
 pub type Listing = HashMap<String, Vec<String>>;
 
+/// Stands for where it comes from: its archive, or the digest in its name.
+fn source(image: &Image) -> Digest {
+    match &image.archive {
+        Some(archive) => archive.digest,
+        None => Digest::Sha256(Sha256::of(image.name.as_bytes())),
+    }
+}
+
 pub fn detail(image: &Image) -> Detail {
     Detail::Image {
-        digest: image.archive.digest,
+        digest: source(image),
         store: image.store.clone(),
     }
 }
 
 fn labels(image: &Image) -> Vec<String> {
-    let source = format!("{SOURCE_LABEL}={}", image.archive.digest);
+    let source = format!("{SOURCE_LABEL}={}", source(image));
     let pin = image.pinned.then(|| format!("{PIN_LABEL}=pinned"));
     [source].into_iter().chain(pin).collect()
 }
@@ -55,9 +65,9 @@ pub fn observe(
     listing: Option<&Listing>,
 ) -> Result<Verdict> {
     if !run.root.is_live() {
-        return prefetch(run, resource, Some(&image.archive));
+        return prefetch(run, resource, image.archive.as_ref());
     }
-    let digest = image.archive.digest.to_string();
+    let digest = (image.archive.as_ref()).map_or("pull it".into(), |it| it.digest.to_string());
     Ok(match listing {
         Some(listing) if is_loaded(image, listing) => Verdict::Unchanged,
         Some(listing) if listing.contains_key(&*image.name) => {
@@ -75,14 +85,16 @@ pub async fn fetch(
     image: &Image,
 ) -> Result<Option<std::path::PathBuf>> {
     let was_loaded = run.ledger.state().detail(&resource.id) == Some(&detail(image));
-    match was_loaded && run.root.is_live() {
-        true => Ok(None),
-        false => cached(run, image).await.map(Some),
+    match &image.archive {
+        Some(archive) if !(was_loaded && run.root.is_live()) => {
+            cached(run, image, archive).await.map(Some)
+        }
+        _ => Ok(None),
     }
 }
 
-async fn cached(run: &Run, image: &Image) -> Result<std::path::PathBuf> {
-    let (name, download) = (&*image.name, &image.archive);
+async fn cached(run: &Run, image: &Image, download: &Download) -> Result<std::path::PathBuf> {
+    let name = &*image.name;
     run.fetcher.cached(Request { name, download }).await
 }
 
@@ -104,14 +116,18 @@ pub async fn apply(
         return Ok(Outcome::Queued);
     };
     if !is_loaded(image, &listing) {
-        let path = match fetched {
-            Some(path) => path,
-            None => cached(run, image).await?,
-        };
-        let feed = move |pipe: &mut _| {
-            std::io::copy(&mut assets::decompress(std::fs::File::open(path)?)?, pipe)
-        };
-        ctr.import(feed, run.deadline).await?;
+        if let Some(archive) = &image.archive {
+            let path = match fetched {
+                Some(path) => path,
+                None => cached(run, image, archive).await?,
+            };
+            let feed = move |pipe: &mut _| {
+                std::io::copy(&mut assets::decompress(std::fs::File::open(path)?)?, pipe)
+            };
+            ctr.import(feed, run.deadline).await?;
+        } else {
+            pull(&image.store.socket, &image.name, run.deadline).await?;
+        }
         if let Err(cause) = ctr.label(&image.name, &labels(image), run.deadline).await {
             let now = ctr
                 .list(run.deadline)

@@ -5,6 +5,7 @@ pub mod certificate;
 pub mod entry;
 pub mod hosts;
 pub mod image;
+pub mod immutable;
 pub mod kernel;
 pub mod package;
 pub mod removal;

@@ -1,6 +1,5 @@
 //! Packages, by name or as verified files.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -10,9 +9,9 @@ use crate::assets::Request;
 use crate::engine::report::Action;
 use crate::engine::run::Run;
 use crate::engine::state::Detail;
-use crate::host::apt::{self, Apt};
-use crate::host::dpkg::Database;
+use crate::host::apt;
 use crate::host::fs::{self, At};
+use crate::host::packages::{Database, Manager, Target};
 use crate::model::resource::{Kind, Package, Resource};
 
 fn is_installed(run: &Run, resource: &Resource, package: &Package, database: &Database) -> bool {
@@ -33,14 +32,15 @@ pub fn observe(
     database: &Database,
 ) -> Result<Verdict> {
     if is_installed(run, resource, package, database) {
-        let first = run
-            .resources
-            .iter()
-            .find(|other| other.id.kind == Kind::Package);
-        let repairs = database.interrupted
-            && run.root.is_live()
-            && first.is_some_and(|first| first.id == resource.id)
-            && !apt::is_busy();
+        let is_first = || {
+            let mut packages = run
+                .resources
+                .iter()
+                .filter(|it| it.id.kind == Kind::Package);
+            packages.next().is_some_and(|first| first.id == resource.id)
+        };
+        let repairs =
+            database.is_interrupted() && run.root.is_live() && is_first() && !apt::is_busy();
         return Ok(match repairs {
             true => Verdict::change(resource, Action::Update, "finish an interrupted dpkg run"),
             false => Verdict::Unchanged,
@@ -80,51 +80,50 @@ pub async fn apply(run: &Run, packages: &[(&Resource, &Package, Option<PathBuf>)
         return Ok(());
     }
     let _turn = run.package_turn.lock().await;
-    let apt = Apt {
-        proxies: run.sources.http.proxies(),
-        deadline: run.deadline,
-    };
+    let manager = Manager::new(run.sources.http.proxies(), run.deadline)?;
     let database = Database::read(&run.root)?;
     let missing: Vec<_> = (packages.iter())
         .filter(|(resource, package, _)| !is_installed(run, resource, package, &database))
         .collect();
     if missing.is_empty() {
         // Somebody else's broken package is no reason to hold up the node.
-        if let Err(cause) = apt.finish_interrupted().await {
+        if let Err(cause) = manager.finish_interrupted().await {
             run.warn(format!("dpkg is still half configured: {cause:#}"));
         }
         return Ok(());
     }
 
     let folder = fs::temporary_folder(&run.fetcher.cache().folder()?)?;
-    let mut targets = Vec::<OsString>::new();
+    let mut targets = Vec::new();
     let mut records = Vec::new();
     for (resource, package, cached) in &missing {
         let (Some(cached), Some(file)) = (cached, &package.file) else {
-            targets.push(package.name.to_string().into());
+            targets.push(Target::Named(package.name.clone()));
             continue;
         };
-        let (name, version) = apt.identify(cached).await?;
+        let (name, version) = manager.identify(cached).await?;
         ensure!(
             name == *package.name,
             "the file for {} holds the package {name}",
             package.name
         );
-        // apt tells a file from a name by its ending.
-        let copy = folder.path().join(format!("{name}.deb"));
+        // A file is told from a name by its ending.
+        let copy = folder
+            .path()
+            .join(format!("{name}.{}", manager.file_ending()));
         tokio::fs::copy(cached, &copy).await.at("write", &copy)?;
-        targets.push(copy.into());
+        targets.push(Target::File(copy));
         let digest = file.digest;
         records.extend(run.record(resource, Detail::Package { digest, version }));
     }
-    apt.install(&targets).await?;
+    manager.install(&targets).await?;
     run.ledger.commit(records)?;
 
     let database = Database::read(&run.root)?;
     for (resource, package, _) in missing {
         ensure!(
             is_installed(run, resource, package, &database),
-            "apt succeeded, but {} is not installed; is it held, or the name of no real package?",
+            "the install succeeded, but {} is not installed; is it held, or the name of no real package?",
             package.name
         );
     }

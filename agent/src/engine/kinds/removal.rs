@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use tokio::task::block_in_place;
 
-use super::{hosts, image};
+use super::{hosts, image, immutable};
 use crate::engine::report::{Action, Change};
 use crate::engine::run::Run;
 use crate::engine::state::{Detail, Event, Original};
@@ -22,7 +22,7 @@ pub fn describe(run: &Run, id: &ResourceId) -> Option<Change> {
     let (action, detail) = match state.detail(id)? {
         Detail::Unit { supplied: true, .. } if run.root.is_live() => (Action::Remove, "stop it"),
         Detail::Image { .. } => (Action::Remove, "leave it to garbage collection"),
-        _ if id.kind == Kind::Hosts => (Action::Remove, ""),
+        _ if matches!(id.kind, Kind::Hosts | Kind::Immutable) => (Action::Remove, ""),
         _ if freed.is_empty() => return None,
         _ if freed
             .iter()
@@ -42,6 +42,7 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
         let detail = run.ledger.state().detail(id).cloned();
         match detail {
             _ if id.kind == Kind::Hosts => block_in_place(|| hosts::write(run, &[]))?,
+            _ if id.kind == Kind::Immutable => block_in_place(|| immutable::lift(run, &id.name))?,
             _ if !run.root.is_live() => {}
             Some(Detail::Image { store, .. }) => image::unpin(run, &id.name, &store).await?,
             Some(Detail::Unit { supplied: true, .. }) => run_if_up(run, Job::Stop, id).await?,

@@ -17,7 +17,7 @@ use crate::host::command::{self, command};
 use crate::host::enablement::UnitFiles;
 use crate::host::fs;
 use crate::host::systemd::{Activity, Job, JobEnd, UnitStatus};
-use crate::model::resource::{Command, Content, Entry, Resource, Spec, Unit};
+use crate::model::resource::{Command, Content, Entry, Need, Resource, Spec, Unit};
 use crate::model::unit_file;
 
 const NOT_FOUND: &str =
@@ -126,6 +126,13 @@ async fn job(
     let has_finished = status.completed || run.is_settled(&resource.id);
     let stale = changing || is_owed(run, unit, &status);
     Ok(match decide(unit.running, &status, has_finished, stale) {
+        Some(Job::Start)
+            if unit.need == Need::Optional && status.activity == Activity::Failed && !stale =>
+        {
+            let message = format!("it has failed; see `journalctl --unit {}`", unit.name);
+            run.warn_about(&resource.id, &message);
+            None
+        }
         // The unit that runs us is up as far as it can be, and waiting for it would never end.
         Some(Job::Start)
             if status.activity == Activity::Changing
@@ -231,7 +238,14 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     ];
     block_in_place(|| run.ledger.commit(events))?;
     let systemd = run.systemd().await?;
-    if let JobEnd::QueuedBehind(own) = systemd.run(job, &unit.name).await? {
+    let end = match systemd.run(job, &unit.name).await {
+        Err(cause) if unit.need == Need::Optional => {
+            run.warn_about(&resource.id, &format!("{cause:#}"));
+            JobEnd::Done
+        }
+        end => end?,
+    };
+    if let JobEnd::QueuedBehind(own) = end {
         let message = format!(
             "it is ordered after {own}, which runs nodeboot, so systemd starts it afterwards"
         );

@@ -1,19 +1,19 @@
 //! containerd: its unit, its registries, crictl's config and the preloaded images.
 
+mod registries;
 mod settings;
 
 use serde_json::json;
 
 use super::assets::{self, Binary};
-use super::formats::{self, NOTICE};
+use super::formats;
 use super::resource::{
-    Command, Component, Entry, Image, ImageStore, Kind, ResourceId, Retention, Unit,
+    Command, Component, Entry, Image, ImageStore, Kind, ResourceId, Retention, Spec, Unit,
 };
 use super::unit_file::{self, UnitFile};
 use super::{Builder, cni, proxy};
-use crate::config::assets::ImageName;
-use crate::config::containerd::Registry;
-use crate::config::values::{AbsolutePath, Known, UnitName};
+use crate::config::assets::{Download, ImageName};
+use crate::config::values::{AbsolutePath, Known, Secrets, UnitName};
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
@@ -36,26 +36,53 @@ pub fn socket(config: &NodeConfig) -> AbsolutePath {
     (address.and_then(|path| path.parse().ok())).unwrap_or_else(|| AbsolutePath::known(SOCKET))
 }
 
-pub fn render(
-    config: &NodeConfig,
+/// The runc that nodeboot installs, if it does.
+pub fn runc(config: &NodeConfig) -> Option<&AbsolutePath> {
+    Some(&config.asset(Program::Runc.asset())?.install.as_ref()?.path)
+}
+
+/// What it takes to run a container outside Kubernetes.
+pub struct Client<'a> {
+    config: &'a NodeConfig,
+    pub store: ImageStore,
+}
+
+impl Client<'_> {
+    /// The name that containerd has an image under.
+    pub fn image_name(&self, name: &ImageName) -> ImageName {
+        let listed = self.config.image(name).map(|image| image.stored_name());
+        (listed.or(name.by_digest())).unwrap_or_else(|| name.normalized())
+    }
+
+    /// Pins an image, and pulls it unless `images` has it.
+    pub fn keep_image(&self, name: &ImageName, out: &mut Builder) -> ResourceId {
+        let name = self.image_name(name);
+        let id = ResourceId::new(Kind::Image, &name);
+        match out.get_mut(&id).map(|resource| &mut resource.spec) {
+            Some(Spec::Image(image)) => image.pinned = true,
+            _ => add_image(name, None, true, &self.store, out),
+        }
+        id
+    }
+}
+
+pub fn render<'a>(
+    config: &'a NodeConfig,
+    secrets: &Secrets,
     facts: &Facts,
     proxy: Option<&proxy::Environment>,
     out: &mut Builder,
-) {
+) -> Option<Client<'a>> {
     out.render_component(at!["containerd"], Component::Containerd);
-    let Some(binary) = assets::binary(config, Program::Containerd, "bin/containerd", out) else {
-        return;
-    };
+    let binary = assets::binary(config, Program::Containerd, "bin/containerd", out)?;
     let Some(version) = config.version(Program::Containerd) else {
         let message = "missing; containerd's config format depends on its version";
-        return out.problem(at!["versions", "containerd"], message);
+        out.problem(at!["versions", "containerd"], message);
+        return None;
     };
-    let Some(settings) = out.checked(
-        at!["containerd", "config"],
-        settings::build(config, facts, version),
-    ) else {
-        return;
-    };
+    let credentials = registries::credentials(config, secrets, out);
+    let settings = settings::build(config, facts, version, credentials);
+    let settings = out.checked(at!["containerd", "config"], settings)?;
 
     let text = match settings.has_credentials {
         true => Entry::secret(CONFIG, settings.text),
@@ -77,6 +104,14 @@ pub fn render(
     if let Some(proxy) = proxy {
         service = proxy.attach(service, &mut inputs);
     }
+    if let Some(first) = config
+        .containerd
+        .remote_snapshotter()
+        .and_then(|it| it.unit.as_ref())
+    {
+        service = service.then("Unit").set("Wants", first).set("After", first);
+        out.order(&ResourceId::new(Kind::Unit, first), &unit());
+    }
     inputs.push(out.add(service.dropin(UNIT)));
 
     // runc and the plugins are run anew for every pod, so a change to them needs no restart.
@@ -96,17 +131,14 @@ pub fn render(
     let endpoint = format!("unix://{socket}");
     let crictl = json!({"runtime-endpoint": endpoint, "image-endpoint": endpoint});
     out.add(Entry::file("/etc/crictl.yaml", formats::yaml(&crictl)));
-    for registry in &config.containerd.registries {
-        // containerd reads these at each pull, so they need no restart either.
-        let path = format!("{REGISTRIES}/{}/hosts.toml", registry.name);
-        out.add(Entry::file(path, registry_hosts(registry)));
-    }
+    registries::render(config, secrets, out);
     let store = ImageStore {
         ctr: ctr(&binary),
         socket,
         snapshotter: settings.snapshotter,
     };
     images(config, facts, &settings.pause_image, &store, out);
+    Some(Client { config, store })
 }
 
 fn ctr(containerd: &Binary) -> AbsolutePath {
@@ -117,28 +149,41 @@ fn ctr(containerd: &Binary) -> AbsolutePath {
     beside.unwrap_or_else(|| containerd.path.clone())
 }
 
-/// Table by table, since their order is the order of the mirrors and a map would sort them.
-fn registry_hosts(registry: &Registry) -> String {
-    let table = |mirror: &crate::config::values::HttpUrl| {
-        let host = json!({"host": {mirror.trimmed(): {"capabilities": ["pull", "resolve"]}}});
-        toml::to_string(&host).expect("TOML has strings and lists")
-    };
-    NOTICE.to_owned() + &registry.mirrors.iter().map(table).collect::<String>()
-}
-
 fn images(config: &NodeConfig, facts: &Facts, pause: &str, store: &ImageStore, out: &mut Builder) {
     let pause = pause.parse().map(|name: ImageName| name.normalized());
     for (index, image) in config.images.iter().enumerate() {
         out.render_component(at!["images", index], Component::Containerd);
-        let name = image.name.normalized();
-        if let Some(archive) = out.checked(at!["images", index], image.download(facts.arch)) {
-            let image = Image {
-                pinned: image.pinned || pause.as_ref() == Ok(&name),
-                name,
-                archive,
-                store: store.clone(),
-            };
-            out.add_after(image, vec![unit()]);
+        if let Some(archive) = out.checked(at!["images", index], image.archive(facts.arch)) {
+            let pinned = image.pinned || pause.as_ref() == Ok(&image.name.normalized());
+            add_image(image.stored_name(), archive, pinned, store, out);
         }
     }
+}
+
+fn add_image(
+    name: ImageName,
+    archive: Option<Download>,
+    pinned: bool,
+    store: &ImageStore,
+    out: &mut Builder,
+) {
+    let mut after = vec![unit()];
+    if archive.is_none() {
+        let registries = AbsolutePath::known(REGISTRIES);
+        after.extend(
+            out.resources
+                .within(&registries)
+                .map(|file| file.id.clone()),
+        );
+    }
+    let store = store.clone();
+    out.add_after(
+        Image {
+            name,
+            archive,
+            pinned,
+            store,
+        },
+        after,
+    );
 }

@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 
 use super::REGISTRIES;
 use crate::config::NodeConfig;
-use crate::config::values::{Fragment, Version};
+use crate::config::values::{Fragment, ShortOrLong, Version};
 use crate::config::versions::Program;
 use crate::facts::{CgroupDriver, Facts};
 use crate::model::formats::{self, NOTICE};
-use crate::model::{cni, kubelet};
+use crate::model::{cni, kubelet, runtimes};
 
 /// In version 2 all of CRI is under this name. Version 3 keeps only the server's settings there.
 const CRI_SERVER: &str = "io.containerd.grpc.v1.cri";
@@ -36,7 +36,13 @@ enum Format {
     V3 = 3,
 }
 
-pub fn build(config: &NodeConfig, facts: &Facts, version: &Version) -> Result<Settings, String> {
+/// `credentials` is the table `registry.configs`, or null.
+pub fn build(
+    config: &NodeConfig,
+    facts: &Facts,
+    version: &Version,
+    credentials: Value,
+) -> Result<Settings, String> {
     let format = if version.series() < (2, 0) {
         Format::V2
     } else {
@@ -49,7 +55,7 @@ pub fn build(config: &NodeConfig, facts: &Facts, version: &Version) -> Result<Se
             "{reason}, but containerd {version} gets config version {number} and would ignore it; rewrite it for that version"
         ));
     }
-    let mut settings = defaults(config, facts, version, format);
+    let mut settings = defaults(config, facts, version, format, credentials);
     formats::overlay(&mut settings, &fragment);
 
     let plugins = &settings["plugins"];
@@ -82,18 +88,21 @@ pub fn build(config: &NodeConfig, facts: &Facts, version: &Version) -> Result<Se
     })
 }
 
-fn defaults(config: &NodeConfig, facts: &Facts, version: &Version, format: Format) -> Value {
+fn defaults(
+    config: &NodeConfig,
+    facts: &Facts,
+    version: &Version,
+    format: Format,
+    credentials: Value,
+) -> Value {
     let systemd_cgroup = kubelet::cgroup_driver(config, facts) == CgroupDriver::Systemd;
     let mut runc = json!({
         "runtime_type": "io.containerd.runc.v2",
         "options": {"SystemdCgroup": systemd_cgroup},
     });
     // By its path, or a runc from the distribution could come first.
-    if let Some(install) = config
-        .asset(Program::Runc.asset())
-        .and_then(|a| a.install.as_ref())
-    {
-        runc["options"]["BinaryName"] = json!(install.path);
+    if let Some(path) = super::runc(config) {
+        runc["options"]["BinaryName"] = json!(path);
     }
     // Distributions build containerd with other defaults for these.
     let plugins = config
@@ -114,20 +123,43 @@ fn defaults(config: &NodeConfig, facts: &Facts, version: &Version, format: Forma
     if !facts.can_lower_oom_score {
         runtime["restrict_oom_score_adj"] = json!(true);
     }
+    runtimes::extend_settings(&config.runtimes, &mut runtime);
 
-    let (pause, registry) = (pause_image(config), json!({"config_path": REGISTRIES}));
+    let (pause, mut registry) = (pause_image(config), json!({"config_path": REGISTRIES}));
+    if !credentials.is_null() {
+        registry["configs"] = credentials;
+    }
     let plugins = match format {
         Format::V2 => {
             runtime["sandbox_image"] = json!(pause);
             runtime["registry"] = registry;
+            choose_snapshotter(config, &mut runtime["containerd"]);
             json!({CRI_SERVER: runtime})
         }
-        Format::V3 => json!({
-            CRI_RUNTIME: runtime,
-            CRI_IMAGES: {"pinned_images": {"sandbox": pause}, "registry": registry},
-        }),
+        Format::V3 => {
+            let mut images = json!({"pinned_images": {"sandbox": pause}, "registry": registry});
+            choose_snapshotter(config, &mut images);
+            json!({CRI_RUNTIME: runtime, CRI_IMAGES: images})
+        }
     };
-    json!({"version": format as u8, "plugins": plugins})
+    let mut settings = json!({"version": format as u8, "plugins": plugins});
+    if let Some(remote) = config.containerd.remote_snapshotter() {
+        settings["proxy_plugins"][&*remote.name] =
+            json!({"type": "snapshot", "address": remote.socket});
+    }
+    settings
+}
+
+fn choose_snapshotter(config: &NodeConfig, table: &mut Value) {
+    match &config.containerd.snapshotter {
+        Some(ShortOrLong::Short(name)) => table["snapshotter"] = json!(name),
+        Some(ShortOrLong::Long(remote)) => {
+            table["snapshotter"] = json!(remote.name);
+            // They tell it where a layer can be fetched.
+            table["disable_snapshot_annotations"] = json!(false);
+        }
+        None => {}
+    }
 }
 
 fn pause_image(config: &NodeConfig) -> String {

@@ -1,0 +1,36 @@
+//! What the units of `disks` run.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::Exit;
+use super::flags::Globals;
+use crate::config::disks::Disk;
+use crate::config::values::Span;
+use crate::host::{saved, storage};
+use crate::source::Deadline;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file that describes the disk
+    settings: PathBuf,
+}
+
+#[derive(Deserialize)]
+struct Settings {
+    disk: Disk,
+}
+
+pub async fn run(globals: &Globals, Args { settings }: Args) -> Result<Exit> {
+    let agent = globals.agent().await?;
+    ensure!(agent.root.is_live(), "`disk` cannot use --root");
+    agent.require_privileges()?;
+    let missing = || format!("there is no {}", settings.display());
+    let Settings { disk } = saved::read(&settings)?.with_context(missing)?;
+    let limit = disk.timeout.unwrap_or(Span::seconds(300));
+    let prepared = storage::prepare(&disk, Deadline::after(limit.0)).await;
+    prepared.with_context(|| format!("the disk {}", disk.name))?;
+    Ok(Exit::Done)
+}

@@ -1,0 +1,94 @@
+//! rpm's database, through rpm, since its format differs between releases.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Root;
+use super::command::{self, command};
+use crate::source::Deadline;
+
+/// One line for each package.
+const FORMAT: &str = "%{NAME} %{EPOCHNUM}:%{VERSION}-%{RELEASE}[ %{PROVIDENAME}]\n";
+
+#[derive(Default)]
+pub struct Database {
+    /// `EPOCH:VERSION-RELEASE`. A kernel may be there in several.
+    versions: HashMap<String, Vec<String>>,
+    provided: HashSet<String>,
+}
+
+impl Database {
+    /// A tree's is taken for empty, since the machine that works on it may have no rpm.
+    pub fn read(root: &Root) -> Result<Self> {
+        if !root.is_live() {
+            return Ok(Self::default());
+        }
+        let mut rpm = command("rpm");
+        rpm.args(["--query", "--all", "--nodigest", "--nosignature"]);
+        rpm.args(["--queryformat", FORMAT]);
+        let output = rpm.as_std_mut().output().context("cannot run rpm")?;
+        ensure!(
+            output.status.success(),
+            command::describe_failure(&rpm, &output)
+        );
+        Ok(Self::parse(&String::from_utf8_lossy(&output.stdout)))
+    }
+
+    fn parse(listing: &str) -> Self {
+        let mut database = Self::default();
+        for mut words in listing.lines().map(|it| it.split(' ').map(String::from)) {
+            if let Some((name, version)) = words.next().zip(words.next()) {
+                database.versions.entry(name).or_default().push(version);
+                database.provided.extend(words);
+            }
+        }
+        database
+    }
+
+    pub fn version(&self, name: &str) -> Option<&str> {
+        Some(self.versions.get(name)?.last()?)
+    }
+
+    /// As for dnf, a version may leave out the epoch and the release.
+    pub fn has(&self, name: &str, version: Option<&str>) -> bool {
+        let Some(wanted) = version else {
+            return self.versions.contains_key(name) || self.provided.contains(name);
+        };
+        let mut installed = self.versions.get(name).into_iter().flatten();
+        installed.any(|full| {
+            let short = full.split_once(':').map_or("", |(_, rest)| rest);
+            let is_wanted =
+                |it: &str| it == wanted || it.rsplit_once('-').is_some_and(|it| it.0 == wanted);
+            is_wanted(full) || is_wanted(short)
+        })
+    }
+}
+
+/// The name and version in an `.rpm` file.
+pub async fn identify(file: &Path, deadline: Deadline) -> Result<(String, String)> {
+    let mut rpm = command("rpm");
+    rpm.args(["--query", "--nosignature", "--nomanifest"]);
+    rpm.args(["--queryformat", FORMAT, "--package"]).arg(file);
+    let line = command::run(&mut rpm, deadline).await?;
+    let mut words = line.split_whitespace().map(String::from);
+    (words.next().zip(words.next())).context("the file has no name or version")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_matches_with_or_without_its_epoch_and_release() {
+        let database = Database::parse("a 2:1.10-3.el9 a virtual\n");
+        for version in ["1.10", "1.10-3.el9", "2:1.10", "2:1.10-3.el9"] {
+            assert!(database.has("a", Some(version)), "{version}");
+        }
+        for version in ["1.1", "1.10-3", "1:1.10"] {
+            assert!(!database.has("a", Some(version)), "{version}");
+        }
+        assert!(database.has("virtual", None) && !database.has("b", None));
+    }
+}

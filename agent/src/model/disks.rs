@@ -1,0 +1,61 @@
+//! Disks, each as the unit `nodeboot-disk-NAME.service`.
+//!
+//! A mount unit would not do: which disks there are, and whether they are blank, is known only at boot.
+
+use serde_json::json;
+
+use super::oneshot::{self, Oneshot, SERVICES};
+use super::resource::{Entry, Retention};
+use super::{Builder, agent, formats, packages, units};
+use crate::config::disks::Disk;
+use crate::config::values::AbsolutePath;
+use crate::config::{NodeConfig, at};
+use crate::facts::Facts;
+
+pub fn unit(disk: &Disk) -> String {
+    format!("nodeboot-disk-{}.service", disk.name)
+}
+
+/// Whether `path` is on one of the config's disks, and so may come back blank.
+pub fn holds(config: &NodeConfig, path: &str) -> bool {
+    let mut folders = config.disks.iter().flat_map(Disk::folders);
+    folders.any(|folder| AbsolutePath::known(path).is_within(folder))
+}
+
+/// Comes after all that writes files, since those on a disk wait for it.
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
+    for (index, disk) in config.disks.iter().enumerate() {
+        out.render(at!["disks", index]);
+        let folders = disk.folders();
+        let is_on_disk = |path: &AbsolutePath| folders.iter().any(|it| path.is_within(it));
+        let on_disk = out.ids(|resource| resource.spec.location().is_some_and(is_on_disk));
+
+        let (program, binary) = agent::binary(facts, out);
+        let rendered = out.resources.len();
+        let path = format!("/etc/nodeboot/disks/{}.json", disk.name);
+        let text = formats::json(&json!({"format": 1, "disk": disk}));
+        let prepare = oneshot::command(program.as_str(), &["disk", "--cloud=none", &path]);
+        // Not inputs: a mounted disk stays as it is, and a restart would reach all that requires it.
+        let mut after = vec![out.add(Entry::file(&path, text)), packages::installed()];
+        after.extend(binary);
+        let description = format!("The disk {}", disk.name);
+        let id = Oneshot::new(&format!("disk-{}", disk.name), &description, &[])
+            // That one may have to move kubelet's credentials, which this one mounts.
+            .set("After", "nodeboot-identity.service")
+            .add(&[("ExecStart", prepare)], Vec::new(), after, out);
+
+        for service in SERVICES {
+            if out.resources.position(&oneshot::id(service)).is_some() {
+                oneshot::require(&id.name, service, out);
+            }
+        }
+        for later in on_disk.iter().chain([&units::base()]) {
+            out.order(&id, later);
+        }
+        // Or a slip in the config would start the node, at its next boot, without its data.
+        let added: Vec<_> = (out.resources[rendered..].iter().map(|it| it.id.clone())).collect();
+        for id in added {
+            out.retain(&id, Retention::Kept);
+        }
+    }
+}
