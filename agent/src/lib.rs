@@ -13,6 +13,7 @@ mod delivery;
 mod engine;
 mod facts;
 mod host;
+mod inspect;
 mod logging;
 mod model;
 mod pki;

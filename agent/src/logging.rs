@@ -2,16 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::io::Write;
-use std::sync::{LazyLock, PoisonError, RwLock};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::{LazyLock, Mutex, PoisonError, RwLock};
+use std::time::{Duration, Instant};
 
 use indicatif::MultiProgress;
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use nix::libc;
 use systemd_journal_logger::{JournalLog, connected_to_journal};
 
 /// Anything shorter would also match ordinary words.
 const SHORTEST_SECRET: usize = 8;
 const MOST_LINES_PER_SECRET: usize = 200;
+const ECHO_PAUSE: Duration = Duration::from_secs(60);
 
+/// When the console may get the next warning, if it gets any.
+static NEXT_ECHO: Mutex<Option<Instant>> = Mutex::new(None);
 /// The progress bars. They draw only on a terminal.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static SECRETS: RwLock<BTreeSet<String>> = RwLock::new(BTreeSet::new());
@@ -62,6 +68,30 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// From now on errors also go to the machine's console, and so do warnings, at most one a minute.
+pub fn echo_on_console() {
+    *NEXT_ECHO.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+}
+
+fn echo(record: &Record) {
+    let mut next = NEXT_ECHO.lock().unwrap_or_else(PoisonError::into_inner);
+    match (record.level(), *next) {
+        (Level::Error, Some(_)) => {}
+        (Level::Warn, Some(at)) if at <= Instant::now() => {
+            *next = Some(Instant::now() + ECHO_PAUSE)
+        }
+        _ => return,
+    }
+    let line = format!("nodeboot: {}\n", printable(&record.args().to_string()));
+    // A serial line that nobody reads must not hold up the boot.
+    let mut options = std::fs::OpenOptions::new();
+    let console = options
+        .append(true)
+        .custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK)
+        .open("/dev/console");
+    _ = console.and_then(|mut console| console.write_all(line.as_bytes()));
+}
+
 struct Logger {
     journal: Option<JournalLog>,
 }
@@ -76,6 +106,7 @@ impl Log for Logger {
         if !self.enabled(record.metadata()) {
             return;
         }
+        echo(record);
         if (self.journal.as_ref()).is_some_and(|journal| journal.journal_send(record).is_ok()) {
             return;
         }

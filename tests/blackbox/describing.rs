@@ -51,7 +51,13 @@ fn the_json_report_keeps_its_shape() {
     let node = Node::new();
     let report = node.apply("files: [{path: /a, content: a}]").json();
     let expected = [
-        "changes", "deferred", "errors", "millis", "status", "warnings",
+        "changes",
+        "deferred",
+        "disruptions",
+        "errors",
+        "millis",
+        "status",
+        "warnings",
     ];
     assert_eq!(keys(&report), expected);
     let expected = [

@@ -56,13 +56,16 @@ fn a_worker_is_closed_to_strangers_and_keeps_its_token_private() {
     assert_eq!(kubelet["authentication"]["anonymous"]["enabled"], false);
     assert_eq!(kubelet["authorization"]["mode"], "Webhook");
     assert_eq!(kubelet["readOnlyPort"], 0);
-    let mut holders = node
-        .whole_tree()
-        .into_values()
-        .filter(|v| v.contains(TOKEN));
-    let kubeconfig = holders.next().unwrap();
-    assert!(kubeconfig.starts_with("file 0600") && kubeconfig.contains("https://[::1]:6443"));
-    assert_eq!(holders.next(), None);
+    let mut holders = node.whole_tree();
+    holders.retain(|_, found| found.contains(TOKEN));
+    let expected = [
+        "/etc/kubernetes/bootstrap-kubelet.conf",
+        "/var/lib/nodeboot/config.json",
+        "/var/lib/nodeboot/generations/1.json",
+    ];
+    assert_eq!(Vec::from_iter(holders.keys()), expected);
+    assert!(holders.values().all(|found| found.starts_with("file 0600")));
+    assert!(holders[expected[0]].contains("https://[::1]:6443"));
 }
 
 #[test]
@@ -199,5 +202,11 @@ fn a_config_that_loses_its_kubernetes_sections_leaves_the_whole_node_in_place() 
     node.apply("").says("no longer has kubelet");
     assert_eq!(node.tree(), before);
     node.run("apply --prune").exits(0);
-    assert!(node.tree().is_empty());
+    let itself = [
+        "/usr",
+        "/usr/local",
+        "/usr/local/bin",
+        "/usr/local/bin/nodeboot",
+    ];
+    assert_eq!(node.paths(), itself);
 }

@@ -126,11 +126,23 @@ impl std::fmt::Display for Report {
     }
 }
 
-/// A config file with these sections.
+/// A config file with these sections. Unless they say otherwise, the daemon does not race the
+/// scenario to new configs and planted faults.
 pub fn config_file(sections: &Value) -> Result<String> {
+    let mut sections = sections.clone();
+    if sections["daemon"].is_null() && !sections["kubelet"].is_null() {
+        for key in [
+            "pollInterval",
+            "driftInterval",
+            "checkInterval",
+            "healthDeadline",
+        ] {
+            sections["daemon"][key] = "1000h".into();
+        }
+    }
     Ok(format!(
         "apiVersion: nodeboot/v1\nkind: NodeConfig\n{}",
-        serde_yaml::to_string(sections)?
+        serde_yaml::to_string(&sections)?
     ))
 }
 

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::net::{Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
@@ -160,19 +161,20 @@ impl Mirror {
                 .context("incomplete request")?;
             let path = target.split_once('?').map_or(target, |(path, _)| path);
             let file = self.find(path);
-            let size = file
-                .as_ref()
-                .map(File::metadata)
-                .transpose()?
-                .map(|metadata| metadata.len());
-            let reply = Reply::to(method, size, header("range"));
+            let metadata = file.as_ref().map(File::metadata).transpose()?;
+            let size = metadata.as_ref().map(|metadata| metadata.len());
+            let tag = metadata.map(|found| format!("\"{}.{}\"", found.mtime(), found.mtime_nsec()));
+            let mut reply = Reply::to(method, size, header("range"));
+            if tag.is_some() && tag.as_deref() == header("if-none-match") {
+                (reply.status, reply.body) = (304, 0..0);
+            }
             self.state().requests.push(Request {
                 client: peer.ip().to_canonical(),
                 method: method.into(),
                 path: path.into(),
                 status: reply.status,
             });
-            stream.write_all(reply.head().as_bytes())?;
+            stream.write_all(reply.head(tag.as_deref()).as_bytes())?;
             if let ("GET", Some(mut file)) = (method, file) {
                 file.seek(SeekFrom::Start(reply.body.start))?;
                 let mut body = BufReader::with_capacity(
@@ -231,7 +233,7 @@ impl Reply {
         }
     }
 
-    fn head(&self) -> String {
+    fn head(&self, tag: Option<&str>) -> String {
         let Self { status, body, size } = self;
         let (reason, extra) = match status {
             200 => ("OK", String::new()),
@@ -243,6 +245,7 @@ impl Reply {
                     body.end - 1
                 ),
             ),
+            304 => ("Not Modified", String::new()),
             416 => (
                 "Range Not Satisfiable",
                 format!("Content-Range: bytes */{size}\r\n"),
@@ -253,9 +256,16 @@ impl Reply {
             ),
             _ => ("Not Found", String::new()),
         };
-        let length = body.end - body.start;
+        let length = if *status == 304 {
+            *size
+        } else {
+            body.end - body.start
+        };
+        let tag = tag
+            .map(|tag| format!("ETag: {tag}\r\n"))
+            .unwrap_or_default();
         format!(
-            "HTTP/1.1 {status} {reason}\r\nAccept-Ranges: bytes\r\nContent-Length: {length}\r\n{extra}\r\n"
+            "HTTP/1.1 {status} {reason}\r\nAccept-Ranges: bytes\r\nContent-Length: {length}\r\n{tag}{extra}\r\n"
         )
     }
 }
@@ -299,7 +309,7 @@ mod tests {
 
     #[test]
     fn head_gives_the_whole_length_and_ignores_a_range() {
-        let head = Reply::to("HEAD", Some(10), Some("bytes=0-0")).head();
+        let head = Reply::to("HEAD", Some(10), Some("bytes=0-0")).head(None);
         assert!(
             head.starts_with("HTTP/1.1 200 ") && head.contains("Content-Length: 10\r\n"),
             "{head}"

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Agent, memo};
-use crate::cloud::{Cloud, Instance, aws};
+use crate::cloud::{Cloud, Instance, Session, aws};
 use crate::config::saved::Loaded;
 use crate::host;
 use crate::source::Deadline;
@@ -84,6 +84,24 @@ impl Agent {
                 Ok(saved)
             }
         }
+    }
+
+    /// What this process has learned, or else the last one.
+    pub async fn known_instance(&self) -> Option<Instance> {
+        self.instance
+            .lock()
+            .await
+            .clone()
+            .or_else(|| self.saved_instance())
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// Has the next run ask the cloud again.
+    pub async fn forget_instance(&self) {
+        self.instance.lock().await.take();
     }
 
     pub(super) async fn save_instance(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 
 use super::{Agent, receipts};
-use crate::config::saved::{Loaded, Receipt, Scope};
+use crate::config::saved::{Feed, Loaded, Receipt, Scope};
 use crate::config::values::{Secrets, Source};
 use crate::config::{Document, NodeConfig, Problems, SIZE_LIMIT};
 use crate::host::{Root, fs};
@@ -19,7 +19,16 @@ const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// Reads and checks the config. Its references are not read yet.
 pub async fn load(agent: &Agent, locations: &[Pinned], deadline: Deadline) -> Result<Loaded> {
-    let (documents, receipts) = read(agent, locations, deadline).await?;
+    let sources = agent.sources_through(Http::from_environment(), deadline);
+    load_through(agent, locations, &sources).await
+}
+
+pub async fn load_through(
+    agent: &Agent,
+    locations: &[Pinned],
+    sources: &Sources,
+) -> Result<Loaded> {
+    let (documents, receipts) = read_through(agent, locations, sources).await?;
     let (config, origins) = NodeConfig::parse(documents)?;
     let loaded = Loaded {
         config,
@@ -32,6 +41,7 @@ pub async fn load(agent: &Agent, locations: &[Pinned], deadline: Deadline) -> Re
                 .collect(),
         ),
         receipts,
+        feed: feed(agent, locations),
     };
     conceal_secrets(&loaded);
     Ok(loaded)
@@ -44,6 +54,14 @@ pub async fn read(
     deadline: Deadline,
 ) -> Result<(Vec<Document>, Vec<Receipt>)> {
     let sources = agent.sources_through(Http::from_environment(), deadline);
+    read_through(agent, locations, &sources).await
+}
+
+async fn read_through(
+    agent: &Agent,
+    locations: &[Pinned],
+    sources: &Sources,
+) -> Result<(Vec<Document>, Vec<Receipt>)> {
     let mut files = Vec::new();
     for pinned in locations {
         match &pinned.location {
@@ -59,7 +77,7 @@ pub async fn read(
     }
     let read = files
         .iter()
-        .map(|file| verified(&agent.root, &sources, file));
+        .map(|file| verified(&agent.root, sources, file));
     let (documents, receipts): (Vec<_>, Vec<_>) = try_join_all(read).await?.into_iter().unzip();
     Ok((documents, receipts.into_iter().flatten().collect()))
 }
@@ -159,18 +177,58 @@ fn identity(location: &Location) -> String {
     }
 }
 
+pub(super) fn feed(agent: &Agent, locations: &[Pinned]) -> Feed {
+    let as_the_node_names_it = |pinned: &Pinned| {
+        let location = match &pinned.location {
+            local if local.is_local() => {
+                let top = agent.root.follow("/").ok()?;
+                let inside = Path::new(&identity(local))
+                    .strip_prefix(top)
+                    .ok()?
+                    .to_owned();
+                Location::Path(Path::new("/").join(inside))
+            }
+            remote => remote.clone(),
+        };
+        Some(
+            Pinned {
+                location,
+                pin: pinned.pin,
+            }
+            .expose(),
+        )
+    };
+    let locations = locations
+        .iter()
+        .map(as_the_node_names_it)
+        .collect::<Option<_>>();
+    // Under --root they describe a machine that will see for itself.
+    let facts = agent.facts.as_ref().filter(|_| agent.root.is_live());
+    Feed {
+        locations: locations.unwrap_or_default(),
+        facts: facts.map(|file| String::from_utf8_lossy(&file.bytes).into_owned()),
+    }
+}
+
+/// The locations that `loaded` came from, if they can be read again.
+pub fn locations_of(loaded: &Loaded) -> Result<Vec<Pinned>, Problems> {
+    let parse = |text: &String| text.parse().map_err(Problems::one);
+    loaded.feed.locations.iter().map(parse).collect()
+}
+
 fn is_descriptor(path: &Path) -> bool {
     ["/dev/stdin", "/dev/fd", "/proc"]
         .iter()
         .any(|top| path.starts_with(top))
 }
 
-/// Reads what the config refers to. Paths are the node's, so they lie inside `root`.
+/// Reads what the config refers to, and `loaded` lacks. Paths are the node's, so they lie inside `root`.
 pub async fn resolve(agent: &Agent, loaded: &mut Loaded, deadline: Deadline) -> Result<()> {
     let root = &agent.root;
     let is_local = |source: &Source| matches!(source.0, Location::Path(_) | Location::Env(_));
-    let (local, remote): (Vec<_>, Vec<_>) =
-        loaded.config.references().into_iter().partition(is_local);
+    let mut unread = loaded.config.references();
+    unread.retain(|source| !loaded.secrets.0.contains_key(source));
+    let (local, remote): (Vec<_>, Vec<_>) = unread.into_iter().partition(is_local);
     // Local ones first, since the proxy and the CAs for the others may be among them.
     for references in [local, remote] {
         let sources = agent.sources(loaded, deadline)?;

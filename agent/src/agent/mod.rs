@@ -1,12 +1,22 @@
-//! One run from end to end: config and facts, through the model, to the engine.
+//! One run from end to end: config and facts, through the model, to the engine. And what the node
+//! remembers of its runs.
 
+pub mod boot;
+pub mod drift;
+pub mod generations;
+pub mod history;
 mod instance;
 pub mod loading;
 mod memo;
+pub mod pause;
 mod receipts;
+mod reset;
+pub mod rollback;
+pub mod runs;
+pub mod timeline;
 mod volume;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,7 +28,7 @@ use crate::config::values::Arch;
 use crate::config::{Document, Findings, Problems, at};
 use crate::engine::report::Report;
 use crate::engine::{Engine, Options};
-use crate::facts::Facts;
+use crate::facts::{AgentBinary, Facts};
 use crate::host::etcd_disk::EtcdDisk;
 use crate::host::lock::RunLock;
 use crate::host::{self, Root, capabilities};
@@ -29,7 +39,6 @@ use crate::source::{Deadline, Sources};
 /// `NAME=value` lines, such as a store's credentials. They are read here, not by a unit, so that
 /// commands have them too.
 const ENVIRONMENT: &str = "/etc/nodeboot/environment";
-const DELETION_PATIENCE: Duration = Duration::from_secs(30);
 pub const MIRROR_IDLE: Duration = Duration::from_secs(10);
 
 /// The machine, or the tree, that commands work on.
@@ -40,6 +49,18 @@ pub struct Agent {
     pub facts: Option<Document>,
     session: Arc<Session>,
     instance: Arc<tokio::sync::Mutex<Option<Instance>>>,
+    binary: Arc<OnceLock<AgentBinary>>,
+    /// Stands in for the facts of a machine that is off.
+    recalled: Option<Facts>,
+    /// When the process began, counted from the kernel's start.
+    born: Duration,
+}
+
+/// Whether a step between versions that may lose data is refused.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caution {
+    Checked,
+    Forced,
 }
 
 impl Agent {
@@ -55,6 +76,17 @@ impl Agent {
             facts,
             session: Arc::new(session),
             instance: Arc::default(),
+            binary: Arc::default(),
+            recalled: None,
+            born: host::kernel::uptime(),
+        }
+    }
+
+    /// Under `--root`, takes the tree for the machine that its `last` run saw.
+    pub fn recalling(self, last: Option<Facts>) -> Self {
+        Self {
+            recalled: last.filter(|_| !self.root.is_live()),
+            ..self
         }
     }
 
@@ -68,23 +100,34 @@ impl Agent {
             http,
             deadline,
             session: self.session.clone(),
+            memory: None,
         }
     }
 
     /// What is true of the machine now.
     pub async fn facts(&self, loaded: &Loaded, deadline: Deadline) -> Result<Facts> {
-        let mut facts = host::facts::gather(&self.root)?;
-        if loaded.config.runs_daemon() || !loaded.config.disks.is_empty() {
-            facts.agent = host::facts::agent_binary(&self.root)?;
-        }
-        if loaded.config.runs_daemon() {
+        let mut facts = match &self.recalled {
+            Some(recalled) => recalled.clone(),
+            None => host::facts::gather(&self.root)?,
+        };
+        let own_arch = facts.arch;
+        if loaded.config.uses_discovery() {
             facts.roster = host::saved::roster(&self.root)?.members;
         }
         if loaded.config.runs_etcd() {
             facts.seat = EtcdDisk::new(&self.root, &loaded.config.etcd)?.runnable_seat();
         }
-        if let Some(overrides) = &self.facts {
+        let saved = loaded.feed.facts.clone().map(|text| Document {
+            name: "the saved --facts".into(),
+            bytes: text.into(),
+        });
+        if let Some(overrides) = self.facts.as_ref().or(saved.as_ref()) {
             facts = facts.overridden_by(overrides)?;
+        }
+        // This binary is of no use to another kind of machine, and a rescuer's is not the node's.
+        let runs_nodeboot = loaded.config.has_daemon() || !loaded.config.disks.is_empty();
+        if runs_nodeboot && facts.arch == own_arch && self.recalled.is_none() {
+            facts.agent = self.binary()?;
         }
         if facts.cloud.is_none() {
             facts.cloud = self.instance(loaded, deadline).await?;
@@ -95,39 +138,13 @@ impl Agent {
         Ok(facts)
     }
 
-    pub async fn plan(
-        &self,
-        loaded: &Loaded,
-        options: Options,
-        deadline: Deadline,
-    ) -> Result<Report> {
-        self.engine(loaded, options, deadline).await?.plan().await
-    }
-
-    pub async fn apply(
-        &self,
-        loaded: &Loaded,
-        options: Options,
-        deadline: Deadline,
-    ) -> Result<Report> {
-        // A bad config is refused before even the lock is created.
-        let mut engine = self.engine(loaded, options.clone(), deadline).await?;
-        engine.check()?;
-        let lock = self.lock(deadline).await?;
-        self.take_volume(loaded, deadline).await?;
-        // The daemon may have saved newer facts while it held the lock.
-        if loaded.config.runs_daemon() {
-            engine = self.engine(loaded, options, deadline).await?;
+    /// Finding it may mean hashing it.
+    fn binary(&self) -> Result<AgentBinary> {
+        if let Some(binary) = self.binary.get() {
+            return Ok(binary.clone());
         }
-        self.save_instance().await?;
-        receipts::record(&self.root, &loaded.receipts)?;
-        let mut report = engine.apply(&lock).await?;
-        let sources = self.sources(loaded, Deadline::after(DELETION_PATIENCE))?;
-        for warning in receipts::delete_originals(&self.root, &loaded.receipts, &sources).await? {
-            log::warn!("{warning}");
-            report.warnings.push(warning);
-        }
-        Ok(report)
+        let binary = host::facts::agent_binary(&self.root)?;
+        Ok(self.binary.get_or_init(|| binary).clone())
     }
 
     /// The config that the last `apply` saved for the daemon.
@@ -135,16 +152,9 @@ impl Agent {
         let bytes = self.root.read(saved::PATH)?;
         let bytes = bytes
             .with_context(|| format!("there is no {}; run `nodeboot apply` first", saved::PATH))?;
-        let loaded = Loaded::from_saved(&bytes)?;
+        let loaded = Loaded::from_saved(&bytes, saved::PATH)?;
         loading::conceal_secrets(&loaded);
         Ok(loaded)
-    }
-
-    /// Applies the saved config again, with today's facts.
-    pub async fn converge(&self, options: Options, deadline: Deadline) -> Result<Report> {
-        let lock = self.lock(deadline).await?;
-        let engine = self.engine(&self.saved()?, options, deadline).await?;
-        engine.apply(&lock).await
     }
 
     /// Applies resources that are not a node's whole config.
@@ -198,24 +208,6 @@ impl Agent {
             capabilities::require(&needed, "to change this machine")?;
         }
         Ok(())
-    }
-
-    async fn engine(
-        &self,
-        loaded: &Loaded,
-        options: Options,
-        deadline: Deadline,
-    ) -> Result<Engine> {
-        let loaded = &*self.named_by_volume(loaded, deadline).await?;
-        let idle = loaded.config.downloads.idle_timeout;
-        Ok(Engine {
-            root: self.root.clone(),
-            resources: render(loaded, &self.facts(loaded, deadline).await?)?,
-            scope: loaded.scope.clone(),
-            sources: self.sources(loaded, deadline)?,
-            mirror_idle: idle.map_or(MIRROR_IDLE, |idle| idle.0),
-            options,
-        })
     }
 }
 

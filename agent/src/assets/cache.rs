@@ -1,7 +1,9 @@
 //! Downloads by hash. Entries are verified whenever they are read, so they need no flush.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use tempfile::TempPath;
@@ -39,6 +41,31 @@ impl Cache {
         let folder = self.folder()?;
         fs::make_folder(fs::parent(&self.entry(digest)?), Mode::EXECUTABLE)?;
         fs::temporary_file(&folder)
+    }
+
+    /// Removes the entries that are not `pinned`, if they are `released` or older than `lifetime`.
+    pub fn collect(
+        &self,
+        pinned: &BTreeSet<Digest>,
+        released: &BTreeSet<Digest>,
+        lifetime: Duration,
+    ) -> Result<()> {
+        for algorithm in ["sha256", "sha512"] {
+            for name in self.root.list(format!("{CACHE_FOLDER}/{algorithm}"))? {
+                let digest = name.parse().map(Digest::Sha256);
+                let Ok(digest) = digest.or_else(|_| name.parse().map(Digest::Sha512)) else {
+                    continue;
+                };
+                let entry = self.entry(&digest)?;
+                let written = fs::inspect(&entry)?.and_then(|found| found.modified().ok());
+                let age = written.and_then(|time| time.elapsed().ok());
+                let is_unused = released.contains(&digest) || age > Some(lifetime);
+                if is_unused && !pinned.contains(&digest) {
+                    fs::remove(&entry)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn sweep(&self) -> Result<()> {

@@ -220,7 +220,9 @@ async fn read_checksum(
     location: &Location,
     file: &str,
 ) -> Result<Sha256, Fault> {
-    let body = sources.open(location, 0, http::IDLE).await?;
+    let body = sources
+        .open(location, crate::source::Part::WHOLE, http::IDLE)
+        .await?;
     let bytes = body.collect(CHECKSUM_FILE_LIMIT).await?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     Ok(find_checksum(&text, file).with_context(|| format!("it has no SHA-256 for {file}"))?)

@@ -218,7 +218,11 @@ impl<'a> Transfer<'a> {
         };
         let location = &self.download.mirrors[self.current];
         log::debug!("{}: asking {location} from byte {}", self.name, self.offset);
-        let body = match self.sources.open(location, self.offset, idle).await {
+        let body = match self
+            .sources
+            .open(location, crate::source::Part::From(self.offset), idle)
+            .await
+        {
             Err(Fault::Permanent(cause)) if self.offset > 0 && is_bad_range(&cause) => {
                 return Err(Stop::StartOver.into());
             }

@@ -1,21 +1,42 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Exit;
-use super::flags::{Extent, Globals};
+use super::flags::{Extent, Force, Globals};
 use super::output::{self, count};
+use crate::agent::Caution;
+use crate::daemon::Node;
+use crate::daemon::etcd::operator::snapshot_before_upgrade;
+use crate::engine::Options;
 use crate::engine::report::{Outcome, Report};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     extent: Extent,
+    #[command(flatten)]
+    force: Force,
 }
 
 pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
+    show(
+        globals,
+        &apply(globals, args.extent.into(), args.force.into()).await?,
+    )
+}
+
+pub async fn apply(globals: &Globals, options: Options, caution: Caution) -> Result<Report> {
     let (deadline, agent) = (globals.deadline(), globals.agent().await?);
     let loaded = globals.resolved_config(&agent, deadline).await?;
-    let report = agent.apply(&loaded, args.extent.into(), deadline).await?;
-    show(globals, &report)
+    if loaded.config.runs_etcd()
+        && caution == Caution::Checked
+        && let Ok(node) = Node::load(agent.clone())
+    {
+        agent.check_step(&loaded)?;
+        let snapshot = snapshot_before_upgrade(&node, &loaded.config);
+        (deadline.wait("taking a snapshot", snapshot).await?)
+            .context("etcd is upgraded only after a snapshot; --force does without")?;
+    }
+    agent.apply(&loaded, options, caution, deadline).await
 }
 
 /// Prints what a run did, and says how the command ends.

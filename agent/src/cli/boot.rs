@@ -1,11 +1,15 @@
-//! What the units of `install` run.
+//! What nodeboot's own units run.
 
 use anyhow::{Context, Result};
 use clap::Parser;
 
 use super::flags::Globals;
-use super::{Cli, Exit};
+use super::{Cli, Exit, apply};
+use crate::agent::{Agent, boot};
+use crate::daemon::trial;
 use crate::delivery::install;
+use crate::engine::report::Report;
+use crate::logging;
 
 /// A run holds the lock, which the daemon needs too, so it must end. The unit then tries again.
 const ATTEMPT: &str = "--timeout=30m";
@@ -16,23 +20,47 @@ pub enum Step {
     Identity,
     /// Apply the config that was given to install
     Apply,
+    /// Roll back a generation on which the daemon keeps failing
+    Guard,
 }
 
 pub async fn run(globals: &Globals, step: Step) -> Result<Exit> {
-    let agent = globals.agent().await?;
     match step {
-        Step::Identity => install::claim_disk(&agent, globals.deadline())
-            .await
-            .map(|()| Exit::Done),
-        Step::Apply => {
-            // The saved arguments are the node's own, and would change the running machine.
-            anyhow::ensure!(agent.root.is_live(), "`boot apply` cannot use --root");
-            let saved = install::saved_arguments(&agent.root)?;
-            let words = ["nodeboot", "apply", ATTEMPT].map(String::from);
-            let Cli { globals, command } = Cli::try_parse_from(words.into_iter().chain(saved))
-                .ok()
-                .context("the saved arguments are damaged; run `nodeboot install` again")?;
-            Box::pin(super::run(&globals, command)).await
+        Step::Identity => install::claim_disk(&globals.agent().await?, globals.deadline()).await?,
+        Step::Apply => return bootstrap(&globals.agent().await?).await,
+        // systemd says how the daemon ended.
+        Step::Guard if std::env::var("SERVICE_RESULT").is_ok_and(|result| result != "success") => {
+            trial::guard(&globals.node_agent().await?).await?
         }
+        Step::Guard => {}
     }
+    Ok(Exit::Done)
+}
+
+async fn bootstrap(agent: &Agent) -> Result<Exit> {
+    // The saved arguments are the node's own, and would change the running machine.
+    anyhow::ensure!(agent.root.is_live(), "`boot apply` cannot use --root");
+    // A machine that never joins may have no way in but its console.
+    logging::echo_on_console();
+    let saved = install::saved_arguments(&agent.root)?;
+    let words = ["nodeboot", "apply", ATTEMPT].map(String::from);
+    let Cli { globals, .. } = Cli::try_parse_from(words.into_iter().chain(saved))
+        .ok()
+        .context("the saved arguments are damaged; run `nodeboot install` again")?;
+    let outcome = attempt(&globals).await;
+    let failure = match &outcome {
+        Ok(report) => report.failure(),
+        Err(cause) => Some(format!("{cause:#}")),
+    };
+    boot::note_outcome(&agent.root, failure).unwrap_or_else(|cause| log::warn!("{cause:#}"));
+    apply::show(&globals, &outcome?)
+}
+
+async fn attempt(globals: &Globals) -> Result<Report> {
+    let agent = globals.agent().await?;
+    if agent.leaves_boot_to_daemon(&globals.locations(&agent)?) {
+        log::info!("the daemon looks after this node, and takes up any new config");
+        return boot::expect_commands(&agent.root).map(|()| Report::default());
+    }
+    apply::apply(globals, Default::default(), crate::agent::Caution::Checked).await
 }

@@ -2,9 +2,9 @@ use anyhow::Result;
 
 use super::Exit;
 use super::flags::Globals;
-use crate::daemon::{self, Node};
+use crate::daemon;
 
 pub async fn run(globals: &Globals) -> Result<Exit> {
-    daemon::run(&Node::load(globals.agent().await?)?).await?;
+    daemon::run(globals.agent().await?).await?;
     Ok(Exit::Done)
 }

@@ -10,7 +10,6 @@ use crate::daemon::Node;
 use crate::daemon::etcd::operator::{self, Overview};
 use crate::daemon::etcd::restore::{Origin, restore};
 use crate::daemon::etcd::{Snapshot, check_may_start};
-use crate::logging::printable;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -93,11 +92,7 @@ pub async fn run(globals: &Globals, command: Command) -> Result<Exit> {
             )
         }
     };
-    match globals.json {
-        true => output::json(&object)?,
-        false => output::print(&printable(&text))?,
-    }
-    Ok(exit)
+    output::either(globals.json, &object, &text).map(|_| exit)
 }
 
 fn origin(from: Option<String>, empty: bool) -> Result<Origin, Problems> {
@@ -114,7 +109,7 @@ fn origin(from: Option<String>, empty: bool) -> Result<Origin, Problems> {
     })
 }
 
-fn table(overview: &Overview) -> String {
+pub fn table(overview: &Overview) -> String {
     let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
     let yes_no = |value| String::from(if value { "yes" } else { "no" });
     let mut rows = vec![
@@ -138,14 +133,14 @@ fn table(overview: &Overview) -> String {
             ),
         ]
     }));
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0) + 2;
-    let line = |row: &[String; 7]| {
-        let cells = row
-            .iter()
-            .enumerate()
-            .map(|(column, cell)| format!("{cell:0$}", width(column)));
-        cells.collect::<String>().trim_end().to_owned() + "\n"
-    };
-    let notes = overview.notes.iter().map(|note| format!("note: {note}\n"));
-    rows.iter().map(line).chain(notes).collect()
+    let lines = output::table(rows.into_iter().map(Vec::from).collect());
+    let notes = overview.notes.iter().map(|note| format!("note: {note}"));
+    lines
+        .into_iter()
+        .chain(notes)
+        .map(|line| {
+            line + "
+"
+        })
+        .collect()
 }

@@ -7,13 +7,15 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use log::LevelFilter;
 
-use crate::agent::{Agent, loading};
+use crate::agent::drift::Applied;
+use crate::agent::{Agent, Caution, loading};
 use crate::cloud::Cloud;
-use crate::config::Problems;
 use crate::config::saved::Loaded;
 use crate::config::values::Span;
+use crate::config::{Document, Problems};
 use crate::engine::{Options, Pruning};
 use crate::host::{self, Root};
+use crate::inspect::Inspection;
 use crate::source::http::Http;
 use crate::source::trust::Pinned;
 use crate::source::{Deadline, Location, Sources};
@@ -26,7 +28,7 @@ const DEFAULT_CONFIG: &str = "/etc/nodeboot/config.d";
 pub struct Globals {
     /// A file, a folder, a URL, userdata: or - for standard input, with an optional #sha256=HEX or
     /// #ed25519=KEY. Repeat it to merge; later wins
-    /// [default: /etc/nodeboot/config.d]
+    /// [default: /etc/nodeboot/config.d, or else where the config in force came from]
     #[arg(long, short, global = true, value_name = "LOCATION")]
     config: Vec<String>,
     /// Work on the tree under DIR, as any user, and leave the running machine alone
@@ -86,6 +88,34 @@ impl Globals {
     }
 
     pub async fn agent(&self) -> Result<Agent> {
+        let (root, facts) = self.machine().await?;
+        let cloud = self.cloud(&root);
+        Ok(Agent::new(root, facts, cloud))
+    }
+
+    /// For commands on a node that exists. It is on the cloud that its last run found.
+    pub async fn node_agent(&self) -> Result<Agent> {
+        let (root, facts) = self.machine().await?;
+        let last = Applied::read(&root).facts();
+        let cloud = match &last {
+            Some(last) if self.cloud.is_none() && root.is_live() => {
+                last.cloud.as_ref().map(|instance| instance.provider)
+            }
+            _ => self.cloud(&root),
+        };
+        Ok(Agent::new(root, facts, cloud).recalling(last))
+    }
+
+    pub async fn inspection(&self) -> Result<Inspection> {
+        let agent = self.node_agent().await?;
+        let given = match self.config.is_empty() {
+            true => Vec::new(),
+            false => self.locations(&agent)?,
+        };
+        Inspection::of(agent, given).await
+    }
+
+    async fn machine(&self) -> Result<(Root, Option<Document>)> {
         let root = match &self.root {
             Some(folder) if folder.exists() && !folder.is_dir() => {
                 return Err(
@@ -100,13 +130,16 @@ impl Globals {
             let sources = Sources::new(Http::from_environment(), Deadline::NEVER);
             facts = Some(loading::document(&sources, &Location::Path(path.clone())).await?);
         }
-        let cloud = match self.cloud {
+        Ok((root, facts))
+    }
+
+    fn cloud(&self, root: &Root) -> Option<Cloud> {
+        match self.cloud {
             Some(CloudChoice::Named(cloud)) => Some(cloud),
             Some(CloudChoice::None) => None,
             None if !root.is_live() => None,
-            Some(CloudChoice::Auto) | None => Cloud::named_by(&host::facts::dmi(&root)),
-        };
-        Ok(Agent::new(root, facts, cloud))
+            Some(CloudChoice::Auto) | None => Cloud::named_by(&host::facts::dmi(root)),
+        }
     }
 
     /// The config, without what it refers to.
@@ -138,6 +171,11 @@ impl Globals {
         if locations.is_empty() {
             let folder = agent.root.follow(DEFAULT_CONFIG)?;
             if !folder.exists() {
+                let in_force = agent.in_force().ok().filter(|_| agent.root.is_live());
+                let fed = in_force.as_ref().map(loading::locations_of).transpose()?;
+                if let Some(fed) = fed.filter(|fed| !fed.is_empty()) {
+                    return Ok(fed);
+                }
                 return Err(Problems::one(format!(
                     "give --config, or put the config in {DEFAULT_CONFIG}"
                 ))
@@ -179,7 +217,20 @@ impl From<Extent> for Options {
             } else {
                 Pruning::Cautious
             },
-            diffs: false,
+            ..Self::default()
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Force {
+    /// Go on although the versions of etcd or Kubernetes do not allow it, or no snapshot can be taken
+    #[arg(long)]
+    force: bool,
+}
+
+impl From<Force> for Caution {
+    fn from(Force { force }: Force) -> Self {
+        if force { Self::Forced } else { Self::Checked }
     }
 }

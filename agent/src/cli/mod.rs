@@ -4,9 +4,11 @@ mod apply;
 mod bake;
 mod balance;
 mod boot;
+mod bundle;
 mod credentials;
 mod daemon;
 mod disk;
+mod doctor;
 mod enrol;
 mod etcd;
 mod flags;
@@ -17,6 +19,8 @@ mod output;
 mod plan;
 mod schema;
 mod sign;
+mod status;
+mod upkeep;
 mod user_data;
 mod validate;
 
@@ -51,6 +55,23 @@ enum Command {
     Plan(plan::Args),
     /// Report every problem in a config
     Validate,
+    /// Show what state the node is in, and where its last boot's time went
+    Status,
+    /// Name what is wrong with the node, and the fix. Exits 1 if something is
+    Doctor,
+    /// Write a redacted archive for a bug report
+    Bundle(bundle::Args),
+    /// Return to the last good generation
+    Rollback(flags::Force),
+    /// Have the daemon leave the node alone
+    Pause(upkeep::Pause),
+    /// Have the daemon look after the node again
+    Resume,
+    /// Undo the node, after confirmation
+    Reset(upkeep::Reset),
+    /// Renew certificates
+    #[command(subcommand)]
+    Certs(upkeep::Certs),
     /// Turn the config's versions into URLs and hashes
     Lock(lock::Args),
     /// Create a cluster's keys and its nodes' configs
@@ -63,7 +84,7 @@ enum Command {
     /// Rotate the key that encrypts Secrets
     #[command(subcommand)]
     Secrets(credentials::Secrets),
-    /// Run the service that finds the control plane and looks after etcd
+    /// Run the service that looks after the node
     Daemon,
     /// Operate etcd, on a control-plane member
     #[command(subcommand)]
@@ -125,6 +146,14 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Apply(args) => apply::run(globals, args).await,
         Command::Plan(args) => plan::run(globals, args).await,
         Command::Validate => validate::run(globals).await,
+        Command::Status => status::run(globals).await,
+        Command::Doctor => doctor::run(globals).await,
+        Command::Bundle(args) => bundle::run(globals, args).await,
+        Command::Rollback(force) => upkeep::rollback(globals, force).await,
+        Command::Pause(args) => upkeep::pause(globals, args).await,
+        Command::Resume => upkeep::resume(globals).await,
+        Command::Reset(args) => upkeep::reset(globals, args).await,
+        Command::Certs(command) => upkeep::certs(globals, command).await,
         Command::Lock(args) => lock::run(globals, args).await,
         Command::Init(args) => init::run(globals, *args).await,
         Command::Token(command) => credentials::token(globals, command).await,

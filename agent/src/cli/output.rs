@@ -24,6 +24,28 @@ pub fn json(value: &impl serde::Serialize) -> Result<()> {
     print(&(serde_json::to_string_pretty(value)?.replace('\x7f', "\\u007f") + "\n"))
 }
 
+/// Ends a command that went well with one or the other.
+pub fn either(as_json: bool, object: &serde_json::Value, text: &str) -> Result<Exit> {
+    match as_json {
+        true => json(object)?,
+        false => print(&crate::logging::printable(text))?,
+    }
+    Ok(Exit::Done)
+}
+
+/// Rows of equal length as lines with aligned columns.
+pub fn table(rows: Vec<Vec<String>>) -> Vec<String> {
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0) + 2;
+    let line = |row: &Vec<String>| {
+        let cells = row
+            .iter()
+            .enumerate()
+            .map(|(column, cell)| format!("{cell:0$}", width(column)));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
+}
+
 /// Logs a report's errors, and says how the command ends if there are any.
 pub fn errors(report: &Report) -> Option<Exit> {
     for failure in &report.errors {

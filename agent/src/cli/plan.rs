@@ -69,6 +69,9 @@ fn describe(report: &Report) -> String {
             &format!("  {resource} is left for the running machine"),
         );
     }
+    for disruption in &report.disruptions {
+        line(CHANGED.bold(), &format!("! disruptive: it {disruption}"));
+    }
     match report.changes.len() {
         0 if report.errors.is_empty() => line(Style::new(), "Nothing to change."),
         changes => line(

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::header::CONTENT_TYPE;
+use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde_json::Value;
 use url::Url;
 
+use super::kubeconfig::{Access, Credential};
 use crate::pki::{Authority, LeafSpec};
 use crate::source::retry::Fault;
 use crate::source::{Body, http, tls};
@@ -22,6 +23,7 @@ pub const CREDENTIAL_LIFETIME: Duration = Duration::from_secs(3600);
 pub struct Kubernetes {
     client: Client,
     server: Url,
+    token: Option<String>,
 }
 
 /// The API server's refusal.
@@ -57,12 +59,32 @@ impl Kubernetes {
             &LeafSpec::admin(name, CREDENTIAL_LIFETIME),
             SystemTime::now(),
         )?;
-        let config = tls::mutual(ca, &issued.certificate, &issued.key)?;
-        Ok(Self {
-            client: http::direct(config).build()?,
+        Self::new(&Access {
             server: server
                 .parse()
                 .context("the API server's URL is not valid")?,
+            authority: ca.into(),
+            credential: Credential::Certificate {
+                certificate: issued.certificate,
+                key: issued.key,
+            },
+        })
+    }
+
+    pub fn new(access: &Access) -> Result<Self> {
+        let (config, token) = match &access.credential {
+            Credential::Certificate { certificate, key } => {
+                (tls::mutual(&access.authority, certificate, key)?, None)
+            }
+            Credential::Token(token) => (
+                tls::trusting(&access.authority)?.with_no_client_auth(),
+                Some(token.clone()),
+            ),
+        };
+        Ok(Self {
+            client: http::direct(config).build()?,
+            server: access.server.clone(),
+            token,
         })
     }
 
@@ -73,7 +95,10 @@ impl Kubernetes {
             parts.pop_if_empty().extend(path);
         }
         url.query_pairs_mut().extend_pairs(query);
-        self.client.request(method, url)
+        match &self.token {
+            Some(token) => self.client.request(method, url).bearer_auth(token),
+            None => self.client.request(method, url),
+        }
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Value> {
@@ -115,16 +140,45 @@ impl Kubernetes {
         path: &[&str],
         selectors: &[(&str, &str)],
     ) -> Result<(Vec<Value>, String)> {
-        let (mut items, mut token) = (Vec::new(), String::new());
+        let mut items = Vec::new();
+        let version = self
+            .visit(path, selectors, &mut |item| items.push(item))
+            .await?;
+        Ok((items, version))
+    }
+
+    /// Like [`Self::list`], holding only one page at a time.
+    pub async fn visit(
+        &self,
+        path: &[&str],
+        selectors: &[(&str, &str)],
+        each: &mut (dyn FnMut(Value) + Send),
+    ) -> Result<String> {
+        let mut token = String::new();
         loop {
             let query = [selectors, &[("limit", PAGE), ("continue", &token)]].concat();
             let mut page = self.send(self.request(Method::GET, path, &query)).await?;
-            items.append(page["items"].as_array_mut().unwrap_or(&mut Vec::new()));
+            let items = page["items"].as_array_mut().map(std::mem::take);
+            items.into_iter().flatten().for_each(&mut *each);
             token = text(&page["metadata"]["continue"]).to_owned();
             if token.is_empty() {
-                return Ok((items, text(&page["metadata"]["resourceVersion"]).to_owned()));
+                return Ok(text(&page["metadata"]["resourceVersion"]).to_owned());
             }
         }
+    }
+
+    /// Whether an item of a collection has `label`, as far as the API server's cache knows.
+    pub async fn has_any(&self, path: &[&str], label: &str) -> Result<bool> {
+        let query = [
+            ("labelSelector", label),
+            ("resourceVersion", "0"),
+            ("limit", "1"),
+        ];
+        let only_metadata = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+        let request = self
+            .request(Method::GET, path, &query)
+            .header(ACCEPT, only_metadata);
+        Ok(!self.send(request).await?["items"][0].is_null())
     }
 
     /// Returns when the collection changes after `version`, or at the latest after `limit`.
@@ -163,14 +217,29 @@ impl Kubernetes {
     }
 
     pub async fn merge(&self, path: &[&str], patch: &Value) -> Result<Value> {
+        self.patch(path, "application/merge-patch+json", patch)
+            .await
+    }
+
+    /// Like [`Self::merge`], but the items of a list merge too.
+    pub async fn merge_by_key(&self, path: &[&str], patch: &Value) -> Result<Value> {
+        self.patch(path, "application/strategic-merge-patch+json", patch)
+            .await
+    }
+
+    async fn patch(&self, path: &[&str], form: &str, patch: &Value) -> Result<Value> {
         let request = self
             .request(Method::PATCH, path, &[])
-            .header(CONTENT_TYPE, "application/merge-patch+json");
+            .header(CONTENT_TYPE, form);
         self.send(request.body(patch.to_string())).await
     }
 
     pub async fn delete(&self, path: &[&str]) -> Result<()> {
-        self.send(self.request(Method::DELETE, path, &[]))
+        self.delete_with(path, &serde_json::json!({})).await
+    }
+
+    pub async fn delete_with(&self, path: &[&str], options: &Value) -> Result<()> {
+        self.send(self.request(Method::DELETE, path, &[]).json(options))
             .await
             .map(drop)
     }

@@ -2,7 +2,9 @@
 
 pub mod cloud_dns;
 pub mod cluster_info;
+pub mod cri;
 pub mod etcd;
+pub mod kubeconfig;
 pub mod kubernetes;
 pub mod rfc2136;
 pub mod route53;

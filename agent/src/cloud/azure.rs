@@ -1,6 +1,9 @@
 //! Microsoft Azure.
 
+use std::time::Duration;
+
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::expiring::Lease;
 use super::instance::{addresses, node_name};
@@ -82,8 +85,34 @@ impl Provider for Azure {
                 region: Some(region),
                 instance_type: compute.vm_size,
                 spot: matches!(&*compute.priority, "Spot" | "Low"),
+                standby: false,
                 pod_capacity: None,
             })
+        })
+    }
+
+    fn interruption<'a>(&self, session: &'a Session) -> Attempt<'a, Option<Duration>> {
+        Box::pin(async move {
+            let version = [("api-version", "2020-07-01")];
+            let schedule: Value = METADATA
+                .json(session, "metadata/scheduledevents", &version)
+                .await?;
+            let events = schedule["Events"].as_array().into_iter().flatten();
+            let victims = events.filter(|event| event["EventType"] == "Preempt");
+            let victims: Vec<_> = victims
+                .filter_map(|event| event["Resources"].as_array())
+                .flatten()
+                .collect();
+            if victims.is_empty() {
+                return Ok(None);
+            }
+            // Every machine of a scale set hears of the others' events too.
+            let us: Value = METADATA
+                .json(session, "metadata/instance", &[VERSION])
+                .await?;
+            Ok(victims
+                .contains(&&us["compute"]["name"])
+                .then_some(Duration::from_secs(30)))
         })
     }
 

@@ -47,6 +47,7 @@ impl Provider for DigitalOcean {
                 zone: None,
                 instance_type: None,
                 spot: false,
+                standby: false,
                 pod_capacity: None,
             })
         })

@@ -42,6 +42,7 @@ impl Provider for Hetzner {
                 zone: datacenter,
                 instance_type: None,
                 spot: false,
+                standby: false,
                 pod_capacity: None,
             })
         })

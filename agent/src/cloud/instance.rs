@@ -26,6 +26,9 @@ pub struct Instance {
     /// The cloud may take the machine back at any time.
     #[serde(default)]
     pub spot: bool,
+    /// It waits in a warm pool, and is not to join yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub standby: bool,
     /// Asked for only when the config needs it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod_capacity: Option<PodCapacity>,

@@ -150,5 +150,6 @@ pub fn sources(variables: &[(&str, &str)]) -> Sources {
         http: Http::new(Proxies::default(), Vec::new()),
         deadline: Deadline::after(Duration::from_secs(60)),
         session: Arc::new(Session::new(None, variables.iter().map(owned))),
+        memory: None,
     }
 }

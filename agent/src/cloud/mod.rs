@@ -16,6 +16,7 @@ pub mod openstack;
 mod session;
 
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::BoxFuture;
@@ -49,6 +50,11 @@ trait Provider: Sync {
 
     fn instance<'a>(&self, session: &'a Session) -> Attempt<'a, Instance>;
 
+    /// How long the machine has left, once the cloud has said that it takes it back.
+    fn interruption<'a>(&self, _: &'a Session) -> Attempt<'a, Option<Duration>> {
+        Box::pin(async { Ok(None) })
+    }
+
     /// As the operator gave it, or `None` if they gave none.
     fn user_data<'a>(&self, session: &'a Session) -> Attempt<'a, Option<Vec<u8>>>;
 }
@@ -77,6 +83,11 @@ impl Cloud {
         asked.with_context(|| format!("failed {what}; off that cloud, pass `--cloud none`"))
     }
 
+    pub async fn interruption(self, session: &Session) -> Result<Option<Duration>> {
+        let asked = self.provider().interruption(session).await;
+        (asked.map_err(Fault::into_cause)).context("cannot ask for a notice of interruption")
+    }
+
     pub(crate) async fn user_data(self, session: &Session) -> Result<Option<Vec<u8>>, Fault> {
         let data = self.provider().user_data(session).await?;
         Ok(data.filter(|data| !data.is_empty()))
@@ -86,5 +97,69 @@ impl Cloud {
 impl fmt::Display for Cloud {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::mock::{Mock, Reply};
+    use super::*;
+
+    async fn seconds_left(
+        cloud: Cloud,
+        variable: &str,
+        path: &'static str,
+        notice: &'static str,
+    ) -> Option<u64> {
+        let mock = Mock::start(move |request| match request.line() {
+            line if line.starts_with(path) => Reply::ok(notice),
+            line if line.starts_with("GET /metadata/instance") => {
+                Reply::ok(r#"{"compute": {"name": "set_1"}}"#)
+            }
+            _ => Reply::status(404, ""),
+        })
+        .await;
+        let session = Session::new(None, [(variable.to_owned(), mock.url.clone())]);
+        cloud
+            .interruption(&session)
+            .await
+            .unwrap()
+            .map(|left| left.as_secs())
+    }
+
+    #[tokio::test]
+    async fn only_the_preemption_of_this_machine_is_a_notice() {
+        let path = "GET /computeMetadata/v1/instance/preempted";
+        for (notice, left) in [("FALSE", None), ("TRUE", Some(30))] {
+            assert_eq!(
+                seconds_left(Cloud::Gce, "GCE_METADATA_HOST", path, notice).await,
+                left
+            );
+        }
+        let (variable, path) = (
+            "AZURE_POD_IDENTITY_AUTHORITY_HOST",
+            "GET /metadata/scheduledevents",
+        );
+        for (notice, left) in [
+            (r#"{"DocumentIncarnation": 1, "Events": []}"#, None),
+            (
+                r#"{"Events": [{"EventType": "Freeze", "Resources": ["set_1"]}]}"#,
+                None,
+            ),
+            (
+                r#"{"Events": [{"EventType": "Preempt", "Resources": ["set_2"]}]}"#,
+                None,
+            ),
+            (
+                r#"{"Events": [{"EventType": "Preempt", "Resources": ["set_1"]}]}"#,
+                Some(30),
+            ),
+        ] {
+            assert_eq!(
+                seconds_left(Cloud::Azure, variable, path, notice).await,
+                left,
+                "{notice}"
+            );
+        }
     }
 }

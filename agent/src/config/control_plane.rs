@@ -11,6 +11,7 @@ use super::components::{
     Admission, Audit, Component, CoreDns, Host, JoinToken, Oidc, OwnCertificate,
 };
 use super::identities::Identities;
+use super::rollout::Rollout;
 use super::values::{DnsName, Secret, Secrets, Source, Span, checked_text, expect};
 use super::{Findings, at};
 use crate::source::Location;
@@ -69,6 +70,7 @@ pub struct ControlPlane {
     pub tokens: Vec<JoinToken>,
     /// The cloud instances that may join as workers without a token.
     pub identities: Identities,
+    pub rollout: Rollout,
 }
 
 impl Default for ControlPlane {
@@ -91,6 +93,7 @@ impl Default for ControlPlane {
             core_dns: CoreDns::default(),
             manifests: Vec::new(),
             tokens: Vec::new(),
+            rollout: Rollout::default(),
         }
     }
 }

@@ -186,7 +186,7 @@ impl Discovery {
             findings.add(at!["discovery", "dns"], message);
         }
         let Some(cluster) = &config.cluster.name else {
-            if config.runs_daemon() {
+            if config.uses_discovery() {
                 findings.add(
                     at!["cluster", "name"],
                     "missing; discovery names members after it",
@@ -194,7 +194,7 @@ impl Discovery {
             }
             return;
         };
-        if cluster.len() > LONGEST_CLUSTER_NAME && config.runs_daemon() {
+        if cluster.len() > LONGEST_CLUSTER_NAME && config.uses_discovery() {
             let message =
                 format!("at most {LONGEST_CLUSTER_NAME} characters leave room for members' names");
             findings.add(at!["cluster", "name"], message);

@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod components;
 pub mod containerd;
 pub mod control_plane;
+pub mod daemon;
 pub mod discovery;
 pub mod disks;
 pub mod etcd;
@@ -19,8 +20,10 @@ pub mod os;
 mod problems;
 pub mod proxy;
 mod reading;
+pub mod rollout;
 pub mod runtimes;
 pub mod saved;
+pub mod skew;
 pub mod tuning;
 pub mod units;
 pub mod users;
@@ -77,6 +80,7 @@ pub struct NodeConfig {
     pub runtimes: runtimes::Runtimes,
     pub tuning: tuning::Tuning,
     pub hooks: Vec<hooks::Hook>,
+    pub daemon: daemon::Daemon,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -123,6 +127,7 @@ impl NodeConfig {
             .for_each(|plane| plane.check(&self.cluster, findings));
         self.etcd.check(self, findings);
         self.discovery.check(self, findings);
+        self.daemon.check(self, findings);
         self.node.check(findings);
         self.network.check(findings);
         self.containerd.check(findings);
@@ -153,8 +158,8 @@ impl NodeConfig {
             || self.hooks.iter().any(|hook| hook.container.is_some())
     }
 
-    /// Whether the node gets `nodeboot daemon` as a service.
-    pub fn runs_daemon(&self) -> bool {
+    /// Whether the node belongs to a cluster whose control plane nodeboot runs.
+    pub fn uses_discovery(&self) -> bool {
         self.control_plane.is_some() || self.discovery.has_seeds()
     }
 

@@ -16,9 +16,11 @@ pub struct Node {
     pub name: Option<DnsName>,
     /// One per address family. By default those of the primary interface.
     pub addresses: Vec<IpAddr>,
-    /// Set when the node registers.
+    /// The pool of `controlPlane.rollout` that the node is counted in.
+    pub pool: Option<LabelValue>,
+    /// Set when the node registers, and kept by a control plane that nodeboot runs.
     pub labels: BTreeMap<LabelKey, LabelValue>,
-    /// Set when the node registers.
+    /// Set and kept like the labels.
     pub taints: Vec<Taint>,
     /// `off` on a Kubernetes node, except in a container; `keep` otherwise.
     pub swap: Option<Swap>,
@@ -81,7 +83,7 @@ checked_text!(LabelValue, |text| expect(
 
 impl LabelKey {
     /// The rule of kubelet's `--node-labels` and of the NodeRestriction admission plugin.
-    fn is_open_to_kubelet(&self) -> bool {
+    pub fn is_open_to_kubelet(&self) -> bool {
         const OPEN_KEYS: [&str; 10] = [
             "kubernetes.io/hostname",
             "kubernetes.io/arch",

@@ -31,6 +31,16 @@ pub struct Loaded {
     pub scope: Scope,
     pub origins: Origins,
     pub receipts: Vec<Receipt>,
+    pub feed: Feed,
+}
+
+/// What the daemon needs to load the config's next version as this one was loaded.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Feed {
+    /// With their pins and credentials. None if one of them cannot be read again.
+    pub locations: Vec<String>,
+    /// The text of `--facts`.
+    pub facts: Option<String>,
 }
 
 /// Something that the node must remember once it accepts the config.
@@ -47,29 +57,55 @@ struct Saved {
     config: serde_json::Value,
     /// In base64.
     secrets: BTreeMap<Source, String>,
+    #[serde(default)]
+    feed: Feed,
+}
+
+fn has_credential_in_url(value: &serde_json::Value) -> bool {
+    let is_signed = |url: url::Url| {
+        url.scheme().starts_with("http") && url.query().is_some() || url.password().is_some()
+    };
+    match value {
+        serde_json::Value::String(text) => text.parse().is_ok_and(is_signed),
+        serde_json::Value::Array(items) => items.iter().any(has_credential_in_url),
+        serde_json::Value::Object(fields) => fields.values().any(has_credential_in_url),
+        _ => false,
+    }
 }
 
 impl Loaded {
     pub fn to_saved(&self) -> String {
+        self.saved_with(&self.secrets, self.feed.clone())
+    }
+
+    /// With references left unread. `None` if secrets are written in the config itself.
+    pub fn to_saved_without_secrets(&self) -> Option<String> {
+        let has_none = self.config.inline_secrets().next().is_none()
+            && !has_credential_in_url(&serde_json::json!(self.config));
+        has_none.then(|| self.saved_with(&Secrets::default(), Feed::default()))
+    }
+
+    fn saved_with(&self, secrets: &Secrets, feed: Feed) -> String {
         let encode =
             |(source, value): (&Source, _)| (source.clone(), BASE64_STANDARD.encode(value));
         let saved = serde_json::json!(Saved {
             format: FORMAT,
             scope: self.scope.clone(),
             config: serde_json::json!(self.config),
-            secrets: self.secrets.0.iter().map(encode).collect(),
+            secrets: secrets.0.iter().map(encode).collect(),
+            feed,
         });
         format!("{saved:#}\n")
     }
 
-    pub fn from_saved(bytes: &[u8]) -> Result<Self, Problems> {
-        let damaged = || Problems::one(format!("{PATH} is damaged; run `nodeboot apply` again"));
+    pub fn from_saved(bytes: &[u8], path: &str) -> Result<Self, Problems> {
+        let damaged = || Problems::one(format!("{path} is damaged; run `nodeboot apply` again"));
         let saved: Saved = serde_json::from_slice(bytes).map_err(|_| damaged())?;
         if saved.format > FORMAT {
-            return Err(Problems::one(format!("a newer nodeboot wrote {PATH}")));
+            return Err(Problems::one(format!("a newer nodeboot wrote {path}")));
         }
         let (config, origins) = NodeConfig::parse(vec![Document {
-            name: PATH.into(),
+            name: path.into(),
             bytes: saved.config.to_string().into_bytes(),
         }])?;
         let decode = |(source, value)| Some((source, BASE64_STANDARD.decode(value).ok()?));
@@ -80,6 +116,7 @@ impl Loaded {
             scope: saved.scope,
             origins,
             receipts: Vec::new(),
+            feed: saved.feed,
         })
     }
 }

@@ -1,78 +1,202 @@
-//! The one loop that changes the node. The others save a fact and ring its bell.
+//! The loop that keeps the node as its generation says. The others save a fact and ring its bell.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use tokio::sync::Notify;
+use anyhow::Result;
 use tokio::time::{sleep, timeout};
 
-use super::Node;
+use super::board::Reason;
 use super::notice::Notice;
+use super::steward::Steward;
+use crate::agent::history::Standing;
+use crate::agent::runs::Survey;
+use crate::config::daemon::DriftPolicy;
+use crate::config::saved::Loaded;
 use crate::engine::Options;
-use crate::host::hosts_file;
+use crate::engine::report::{Action, Change, Outcome, Report, Status};
+use crate::host::{hosts_file, network};
 use crate::model::balancer;
+use crate::model::resource::Kind;
 use crate::source::Deadline;
 
-const RUN_TIME: Duration = Duration::from_secs(600);
+pub const RUN_TIME: Duration = Duration::from_secs(600);
+/// For a run whose downloads are known to fail. It holds the lock, which an operator may want.
+const HOPELESS_RUN_TIME: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
-const RENEWAL_CHECK: Duration = Duration::from_secs(3600);
 
-/// Converges at the start, at each ring, after a failure, and on a member often enough to renew
-/// its certificates.
-pub async fn run(node: &Node, bell: &Notify) {
-    let plane = node.loaded.config.control_plane.as_ref();
-    let routine = plane.map_or(Duration::MAX, |plane| {
-        RENEWAL_CHECK.min(plane.certificate_lifetime.0 / 20)
-    });
-    let (mut notice, mut retry) = (Notice::default(), FIRST_RETRY);
+/// Converges at the start, at each ring, after a failure, and often enough to find drift and to
+/// renew certificates.
+pub async fn run(steward: &Steward) {
+    let config = &steward.loaded.config;
+    let renewal = (config.control_plane.as_ref()).map(|plane| plane.certificate_lifetime.0 / 20);
+    let routine = config
+        .daemon
+        .drift_interval
+        .0
+        .min(renewal.unwrap_or(Duration::MAX));
+    let (mut notice, mut retry, mut was_rung) = (Notice::default(), FIRST_RETRY, true);
     loop {
         // Early in a boot this would render a node without addresses, and restart its units.
-        while node.addresses().is_empty() {
+        while config.runs_kubelet() && !has_address(steward) {
             notice.say(
                 log::Level::Info,
                 "waiting for the machine to have an address",
             );
             sleep(Duration::from_millis(200)).await;
         }
-        let pause = match notice.check(converge(node).await) {
-            Some(()) => {
-                retry = FIRST_RETRY;
-                routine
-            }
-            None => {
-                retry = LAST_RETRY.min(2 * retry);
-                retry
-            }
+        if was_rung && config.uses_discovery() {
+            write_addresses(steward).await;
+        }
+        let status = converge(steward).await.unwrap_or_else(|cause| {
+            let error = Some(format!("{cause:#}"));
+            steward.set_trouble(|board| &mut board.run_error, Reason::RunFailed, error);
+            Status::Failed
+        });
+        let pause = match status {
+            Status::Failed => LAST_RETRY.min(2 * retry),
+            _ => routine,
         };
-        _ = timeout(pause, bell.notified()).await;
+        retry = if status == Status::Failed {
+            pause
+        } else {
+            FIRST_RETRY
+        };
+        was_rung = timeout(pause, steward.bell.notified()).await.is_ok();
+    }
+}
+
+fn has_address(steward: &Steward) -> bool {
+    match &steward.node {
+        Some(node) => !node.addresses().is_empty(),
+        None => {
+            !steward.loaded.config.node.addresses.is_empty()
+                || !network::primary().addresses.is_empty()
+        }
     }
 }
 
 /// Addresses go first and alone: looking at the whole node can take seconds on a busy machine.
-async fn converge(node: &Node) -> Result<()> {
+async fn write_addresses(steward: &Steward) {
     let only = [hosts_file::PATH, balancer::SETTINGS]
         .map(String::from)
         .into();
-    // Whatever fails here fails again below, and must not hold up the rest.
-    _ = apply(
-        node,
-        Options {
-            only,
-            ..Options::default()
-        },
-    )
-    .await;
-    apply(node, Options::default()).await
+    // Whatever fails here fails again in the whole run, and must not hold that up.
+    _ = apply(steward, only, RUN_TIME).await;
 }
 
-async fn apply(node: &Node, options: Options) -> Result<()> {
-    // A task of its own, since the engine blocks on the disk and the other loops must go on.
-    let agent = node.agent.clone();
-    let report =
-        tokio::spawn(async move { agent.converge(options, Deadline::after(RUN_TIME)).await })
-            .await??;
-    let errors = Vec::from_iter(report.errors.iter().map(ToString::to_string));
-    ensure!(errors.is_empty(), "cannot converge: {}", errors.join("; "));
-    Ok(())
+async fn converge(steward: &Steward) -> Result<Status> {
+    let (generation, loaded, mut survey) = steward.work(survey).await?;
+    let watched = Arc::new(std::mem::take(&mut survey.watched));
+    steward.watched.send_replace(Some((generation, watched)));
+    let is_applying =
+        (steward.refresh()?.current()).is_some_and(|g| g.standing == Standing::Applying);
+    let is_hands_off = steward.keeps_hands_off();
+    let repairs =
+        !is_hands_off && (is_applying || loaded.config.daemon.drift == DriftPolicy::Repair);
+
+    let drift = std::mem::take(&mut survey.causes.drift);
+    let mut only = Vec::new();
+    if !repairs {
+        report_drift(steward, &drift);
+        // Addresses and certificates stay current even so, or a forgotten pause would end the node.
+        let is_left_to_operator = is_hands_off && is_applying;
+        only.extend(
+            survey
+                .causes
+                .due
+                .iter()
+                .filter(|_| !is_left_to_operator)
+                .map(ToString::to_string),
+        );
+    }
+    let has_work = match repairs {
+        true => is_applying || !survey.report.changes.is_empty(),
+        false => !only.is_empty(),
+    };
+    if !has_work {
+        steward.update(|board| board.drift.retain(|_| !repairs));
+        survey.report.changes.clear();
+        steward.conclude(&survey.report);
+        return Ok(survey.report.status);
+    }
+
+    let fetched = steward
+        .work(async move |agent| agent.prefetch(&loaded, &survey).await)
+        .await;
+    let report = apply(
+        steward,
+        only,
+        fetched.map_or(HOPELESS_RUN_TIME, |()| RUN_TIME),
+    )
+    .await?;
+    if repairs {
+        let is_done = |change: &Change| {
+            let mut made = report
+                .changes
+                .iter()
+                .filter(|made| made.outcome == Outcome::Done);
+            made.any(|made| made.resource == change.resource)
+        };
+        let (repaired, left): (Vec<_>, Vec<_>) = drift.into_iter().partition(is_done);
+        for change in repaired {
+            steward.announce(Reason::DriftRepaired, format!("repaired drift: {change}"));
+        }
+        let is_pending =
+            |change: &&Change| report.changes.iter().any(|c| c.resource == change.resource);
+        report_drift(
+            steward,
+            &Vec::from_iter(left.iter().filter(is_pending).cloned()),
+        );
+    }
+    report_renewals(steward, &report);
+    steward.conclude(&report);
+    Ok(report.status)
+}
+
+/// Under the lock, or another run's unfinished work would pass for drift.
+async fn survey(agent: crate::agent::Agent) -> Result<(Option<u64>, Loaded, Survey)> {
+    let _lock = agent.lock(Deadline::NEVER).await?;
+    let (history, loaded) = (agent.history()?, agent.in_force()?);
+    let survey = agent.survey(&loaded, Deadline::after(RUN_TIME)).await?;
+    Ok((
+        history.current().map(|current| current.number),
+        loaded,
+        survey,
+    ))
+}
+
+async fn apply(steward: &Steward, only: Vec<String>, limit: Duration) -> Result<Report> {
+    let options = Options {
+        only,
+        ..Options::default()
+    };
+    (steward.work(async move |agent| agent.converge(options, Deadline::after(limit)).await)).await
+}
+
+fn report_drift(steward: &Steward, drift: &[Change]) {
+    let drift = Vec::from_iter(drift.iter().map(ToString::to_string));
+    let known = steward.board.borrow().drift.clone();
+    for change in drift.iter().filter(|change| !known.contains(change)) {
+        steward.announce(
+            Reason::DriftFound,
+            format!("drift is not repaired: {change}"),
+        );
+    }
+    steward.update(|board| board.drift = drift);
+}
+
+fn report_renewals(steward: &Steward, report: &Report) {
+    let renewed = report.changes.iter().filter(|change| {
+        (change.resource.kind, change.action, change.outcome)
+            == (Kind::Certificate, Action::Update, Outcome::Done)
+    });
+    let paths = Vec::from_iter(renewed.map(|change| change.resource.name.as_str()));
+    if !paths.is_empty() {
+        steward.announce(
+            Reason::CertificatesRenewed,
+            format!("renewed {}", paths.join(", ")),
+        );
+    }
 }

@@ -4,17 +4,32 @@
 //! Every step can be cut short at any point, so the daemon needs no orderly shutdown.
 
 pub mod balancer;
+pub mod board;
 mod cluster;
 mod converge;
 mod discovery;
 mod dns;
+mod endpoints;
 mod enrolment;
 pub mod etcd;
+pub mod health;
 mod hints;
+mod lifecycle;
 mod listener;
 mod node;
 mod notice;
+mod pickup;
 mod presence;
+mod reconcile;
+pub mod renewal;
+mod repair;
+mod reporter;
+mod request;
+mod steward;
+pub mod trial;
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use sd_notify::NotifyState;
@@ -23,24 +38,59 @@ use tokio::sync::{Notify, watch};
 pub use enrolment::enrol;
 pub use node::Node;
 
+use crate::agent::Agent;
 use crate::pki::pin;
+use steward::Steward;
 
-/// Returns only when it cannot run at all.
-pub async fn run(node: &Node) -> Result<()> {
-    let (bell, cleared) = (Notify::new(), watch::Sender::new(node.site.is_none()));
+/// Returns when it cannot run at all, or must start again on a new config or binary.
+pub async fn run(agent: Agent) -> Result<()> {
+    let steward = &Arc::new(Steward::load(agent)?);
+    let runs_etcd = steward
+        .node
+        .as_ref()
+        .is_some_and(|node| node.site.is_some());
+    let cleared = watch::Sender::new(!runs_etcd);
+    let own = async {
+        tokio::join!(
+            converge::run(steward),
+            reconcile::run(steward),
+            trial::run(steward),
+            repair::run(steward),
+            pickup::run(steward),
+            lifecycle::run(steward),
+            reporter::run(steward),
+            endpoints::run(steward),
+            supervise(steward.loaded.config.etcd.startup_wait.0, &cleared)
+        );
+        Ok(())
+    };
+    let shared = async {
+        match &steward.node {
+            Some(node) => serve_cluster(node, &steward.bell, &cleared).await,
+            None => Ok(()),
+        }
+    };
+    tokio::select! {
+        ended = async { tokio::try_join!(own, shared) } => ended.map(drop),
+        () = steward.restart.notified() => Ok(()),
+    }
+}
+
+fn require_live(agent: &Agent) -> Result<()> {
+    let message = "this command works on the running machine, and takes no --root";
+    anyhow::ensure!(agent.root.is_live(), message);
+    Ok(())
+}
+
+/// The loops of a node whose control plane nodeboot runs.
+async fn serve_cluster(node: &Node, bell: &Notify, cleared: &watch::Sender<bool>) -> Result<()> {
     let etcd = async {
         if let Some(site) = &node.site {
-            etcd::run(site, &bell, &cleared).await;
+            etcd::run(site, bell, cleared).await;
         }
     };
     let endless = async {
-        tokio::join!(
-            converge::run(node, &bell),
-            etcd,
-            cluster::run(node),
-            hints::run(node),
-            supervise(node, &cleared)
-        );
+        tokio::join!(etcd, cluster::run(node), hints::run(node));
         Ok(())
     };
     let owner = pin::of_pem(&node.authority)?;
@@ -50,13 +100,13 @@ pub async fn run(node: &Node) -> Result<()> {
         &node.loaded.secrets,
         &node.sources,
     );
-    tokio::try_join!(presence::run(node, &bell), dns, endless).map(drop)
+    tokio::try_join!(presence::run(node, bell), dns, endless).map(drop)
 }
 
 /// Tells systemd when etcd may start, and then feeds the watchdog. The loops share this task, so
 /// one that blocks starves the watchdog too.
-async fn supervise(node: &Node, cleared: &watch::Sender<bool>) {
-    let (limit, mut cleared) = (node.loaded.config.etcd.startup_wait.0, cleared.subscribe());
+async fn supervise(limit: Duration, cleared: &watch::Sender<bool>) {
+    let mut cleared = cleared.subscribe();
     if tokio::time::timeout(limit, cleared.wait_for(|cleared| *cleared))
         .await
         .is_err()

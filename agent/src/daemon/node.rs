@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::discovery::{Discovery, MemberKeys};
 use super::enrolment::Gate;
@@ -35,10 +35,7 @@ pub struct Node {
 
 impl Node {
     pub fn load(agent: Agent) -> Result<Self> {
-        ensure!(
-            agent.root.is_live(),
-            "this command works on the running machine, and takes no --root"
-        );
+        super::require_live(&agent)?;
         let loaded = agent.saved()?;
         let Loaded {
             config, secrets, ..

@@ -70,6 +70,7 @@ pub async fn install(
     let scope = Scope(vec!["nodeboot install".into()]);
     let report = agent.provide(resources, scope, sources).await?;
     if let Some(systemd) = systemd.filter(|_| report.status == Status::Done) {
+        crate::agent::boot::expect_commands(&agent.root)?;
         // Waiting would be a deadlock if the config has a unit that is ordered after our caller.
         systemd.start_later(BOOTSTRAP_UNIT).await?;
     }

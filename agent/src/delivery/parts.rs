@@ -37,6 +37,7 @@ pub async fn gather(agent: &Agent, locations: &[Pinned], deadline: Deadline) -> 
             secrets: Secrets::default(),
             scope: Scope(Vec::new()),
             receipts: Vec::new(),
+            feed: Default::default(),
         })?;
     } else if carried(&parts).next().is_some() {
         config::read::<Fragment>(carried(&parts).cloned().collect(), |_, _| ())?;

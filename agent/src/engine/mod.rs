@@ -1,5 +1,6 @@
 //! Makes the host match the resources: observe, diff, apply concurrently, record, prune.
 
+mod disruption;
 mod execute;
 mod graph;
 mod kinds;
@@ -13,6 +14,7 @@ mod steps;
 mod succession;
 mod tree;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,18 +25,21 @@ use tokio::task::block_in_place;
 pub use prune::Pruning;
 
 use crate::config::saved::Scope;
-use crate::config::values::{AbsolutePath, Mode};
+use crate::config::values::{AbsolutePath, Digest, Mode};
 use crate::host::lock::RunLock;
-use crate::host::{Root, STATE_FOLDER, capabilities, fs};
+use crate::host::{Root, STATE_FOLDER, capabilities, fs, saved};
 use crate::model::Resources;
-use crate::model::resource::{Module, Need, Spec};
+use crate::model::resource::{Component, Module, Need, Retention, Spec};
 use crate::source::Sources;
 use execute::{Executed, Progress};
 use kinds::{Verdict, entry, image, removal, unit};
+use ledger::Ledger;
 use plan::Plan;
 use report::{Change, Failure, Outcome, Report, Status};
 use run::Run;
-use state::{Detail, Event};
+use state::{Detail, Event, Record};
+
+pub const LAST_RUN: &str = "/var/lib/nodeboot/last-run.json";
 
 pub struct Engine {
     pub root: Root,
@@ -53,6 +58,8 @@ pub struct Options {
     pub pruning: Pruning,
     /// Whether changes come with diffs.
     pub diffs: bool,
+    /// Whether certificates are issued again although they are still good.
+    pub renew: bool,
 }
 
 impl Engine {
@@ -68,7 +75,10 @@ impl Engine {
         let run = Run::begin(self)?;
         let plan = plan::make(&run, &selected).await?;
         steps::arrange(&run.resources, &plan)?;
-        Ok(report(&run, &plan, None, started))
+        Ok(Report {
+            disruptions: disruptions(&run, &plan),
+            ..report(&run, &plan, None, started)
+        })
     }
 
     pub async fn apply(self, _lock: &RunLock) -> Result<Report> {
@@ -79,6 +89,7 @@ impl Engine {
         let plan = Arc::new(plan::make(&run, &selected).await?);
         let steps = steps::arrange(&run.resources, &plan)?;
         require_capabilities(&run, &plan)?;
+        let disruptions = disruptions(&run, &plan);
 
         let mut executed = execute::execute(&run, &plan, steps).await;
         note_unchanged(&run, &plan);
@@ -94,12 +105,63 @@ impl Engine {
         let failures = endings.iter().filter_map(|ending| ending.as_ref().err());
         (executed.failures).extend(failures.map(|cause| Failure::new(None, cause)));
 
-        let report = report(&run, &plan, Some(executed), started);
+        let report = Report {
+            disruptions,
+            ..report(&run, &plan, Some(executed), started)
+        };
         if let Err(cause) = block_in_place(|| save_report(&run, &report)) {
             log::warn!("{cause:#}");
         }
         Ok(report)
     }
+}
+
+/// The downloads that something on the node was installed from.
+pub fn installed_downloads(root: &Root) -> Result<Vec<Digest>> {
+    let digest = |record: &Record| match &record.detail {
+        Detail::Asset(installed) => Some(installed.digest),
+        Detail::Package { digest, .. } | Detail::Image { digest, .. } => Some(*digest),
+        _ => None,
+    };
+    Ok(Ledger::open(root)?
+        .state()
+        .resources
+        .values()
+        .filter_map(digest)
+        .collect())
+}
+
+/// The sets of config locations that have installed something.
+pub fn scopes(root: &Root) -> Result<BTreeSet<Scope>> {
+    let scopes = |record: &Record| record.scopes.clone();
+    Ok(Ledger::open(root)?
+        .state()
+        .resources
+        .values()
+        .flat_map(scopes)
+        .collect())
+}
+
+/// Whether nodeboot has set up kubelet.
+pub fn has_kubelet(root: &Root) -> Result<bool> {
+    let is_kubelet = |record: &Record| record.retention == Retention::Vital(Component::Kubelet);
+    Ok(Ledger::open(root)?
+        .state()
+        .resources
+        .values()
+        .any(is_kubelet))
+}
+
+fn disruptions(run: &Run, plan: &Plan) -> Vec<String> {
+    let state = run.ledger.state();
+    let found =
+        (run.resources.iter().zip(&plan.verdicts)).filter_map(
+            |(resource, verdict)| match verdict {
+                Verdict::Change(change) => disruption::of(resource, change, &state),
+                _ => None,
+            },
+        );
+    found.collect()
 }
 
 /// Removes what a killed run left half written.
@@ -262,9 +324,7 @@ fn report(run: &Run, plan: &Plan, executed: Option<Executed>, started: Instant) 
 
 /// The record of the last run, for whoever looks at the node later.
 fn save_report(run: &Run, report: &Report) -> Result<()> {
-    let ended =
-        humantime::format_rfc3339_seconds(std::time::SystemTime::now().max(std::time::UNIX_EPOCH));
-    let record = serde_json::json!({"format": 1, "ended": ended.to_string(), "config": run.scope, "report": report});
-    let path = run.root.locate(format!("{STATE_FOLDER}/last-run.json"))?;
+    let record = serde_json::json!({"format": 1, "ended": saved::now(), "config": run.scope, "report": report});
+    let path = run.root.locate(LAST_RUN)?;
     fs::write(&path, record.to_string().as_bytes(), Mode::PRIVATE)
 }

@@ -13,9 +13,19 @@ pub struct Report {
     pub changes: Vec<Change>,
     /// What needs a running machine, and so was left out under `--root`.
     pub deferred: Vec<ResourceId>,
+    /// What makes the changes disruptive, such as "restarts etcd".
+    pub disruptions: Vec<String>,
     pub warnings: Vec<String>,
     pub errors: Vec<Failure>,
     pub millis: u64,
+}
+
+impl Report {
+    /// All its errors, if it has any.
+    pub fn failure(&self) -> Option<String> {
+        let errors = Vec::from_iter(self.errors.iter().map(ToString::to_string));
+        (!errors.is_empty()).then(|| errors.join("; "))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]

@@ -88,6 +88,11 @@ pub fn agent_binary(root: &Root) -> Result<AgentBinary> {
     })
 }
 
+/// Whether an update of the system has asked for a reboot, as Debian's and Flatcar's do.
+pub fn wants_reboot(root: &Root) -> bool {
+    root.is_live() && Path::new("/run/reboot-required").exists()
+}
+
 pub fn has_selinux(root: &Root) -> Result<bool> {
     if root.is_live() {
         return Ok(Path::new("/sys/fs/selinux/enforce").exists());

@@ -271,7 +271,7 @@ pub fn rename(staged: &Path, destination: &Path) -> Result<()> {
 }
 
 /// Atomically makes `destination` a copy of a file or symlink. The caller flushes the folder.
-fn copy(original: &Path, destination: &Path) -> Result<()> {
+pub fn copy(original: &Path, destination: &Path) -> Result<()> {
     let metadata = original.symlink_metadata().at("look at", original)?;
     let staged = if metadata.is_symlink() {
         stage_symlink(destination, &fs::read_link(original).at("read", original)?)?

@@ -43,7 +43,7 @@ const TRACES: [&str; 8] = [
     "/var/lib/nodeboot/single-use.json",
 ];
 /// What the system makes anew for each machine, and what building an image leaves behind.
-const MACHINE_FILES: [&str; 19] = [
+const MACHINE_FILES: [&str; 22] = [
     "/etc/netplan/50-cloud-init.yaml",
     "/etc/ssh/ssh_host_*",
     "/etc/systemd/network/10-cloud-init-*",
@@ -58,7 +58,10 @@ const MACHINE_FILES: [&str; 19] = [
     "/var/lib/containerd/io.containerd.grpc.v1.introspection/uuid",
     "/var/lib/dbus/machine-id",
     "/var/lib/dhcp/*.leases",
+    "/var/lib/nodeboot/applied.json",
+    "/var/lib/nodeboot/generations",
     "/var/lib/nodeboot/last-run.json",
+    "/var/lib/nodeboot/timeline.json",
     "/var/lib/systemd/credential.secret",
     "/var/lib/systemd/random-seed",
     "/var/log/cloud-init*.log",

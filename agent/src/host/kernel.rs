@@ -37,6 +37,12 @@ pub fn boot_id() -> String {
     )
 }
 
+/// The time since the kernel started, by the clock that systemd uses.
+pub fn uptime() -> std::time::Duration {
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now();
+    now.map(Into::into).unwrap_or_default()
+}
+
 /// Whether a module is loaded or built in.
 pub fn has_module(name: &str) -> bool {
     let name = name.replace('-', "_");

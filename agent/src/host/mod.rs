@@ -17,6 +17,8 @@ pub mod identity;
 pub mod images;
 pub mod immutable;
 pub mod kernel;
+pub mod kubelet_credential;
+pub mod leftovers;
 pub mod lock;
 pub mod network;
 pub mod packages;

@@ -1,6 +1,7 @@
 //! The small JSON files in which the daemon keeps its facts.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
@@ -49,6 +50,17 @@ pub fn write(path: &Path, content: &impl Serialize) -> Result<()> {
     let text = text(content)?;
     fs::create_folder(fs::parent(path), Mode::PRIVATE_FOLDER)?;
     fs::write(path, text.as_bytes(), Mode::PRIVATE)
+}
+
+/// A time as the saved files write it.
+pub fn time(time: SystemTime) -> String {
+    // The formatter knows only the years from 1970 to 9999.
+    let last = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_seconds(time.clamp(UNIX_EPOCH, last)).to_string()
+}
+
+pub fn now() -> String {
+    time(SystemTime::now())
 }
 
 /// The roster is only a cache, so a damaged one counts as none.

@@ -43,6 +43,24 @@ pub enum Activity {
     Failed,
 }
 
+impl Activity {
+    fn named(active_state: &str) -> Self {
+        match active_state {
+            "active" | "reloading" | "refreshing" => Self::Active,
+            "inactive" => Self::Inactive,
+            "failed" => Self::Failed,
+            _ => Self::Changing,
+        }
+    }
+}
+
+pub struct UnitState {
+    pub name: String,
+    pub activity: Activity,
+    /// Such as `activating (auto-restart)`.
+    pub description: String,
+}
+
 #[derive(Debug)]
 pub struct UnitStatus {
     pub activity: Activity,
@@ -116,11 +134,7 @@ impl Systemd {
     }
 
     pub async fn status(&self, unit: &str) -> Result<UnitStatus> {
-        let path: OwnedObjectPath = self
-            .manager("LoadUnit", &unit)
-            .await?
-            .body()
-            .deserialize()?;
+        let path = self.path_of(unit).await?;
         let properties = self.properties(&path).await?;
         let service_type = match unit.ends_with(".service") {
             true => {
@@ -130,12 +144,7 @@ impl Systemd {
             }
             false => String::new(),
         };
-        let activity = match properties.get::<String>("ActiveState")?.as_str() {
-            "active" | "reloading" | "refreshing" => Activity::Active,
-            "inactive" => Activity::Inactive,
-            "failed" => Activity::Failed,
-            _ => Activity::Changing,
-        };
+        let activity = Activity::named(&properties.get::<String>("ActiveState")?);
         let has_run = properties.get::<u64>("InactiveExitTimestampMonotonic")? > 0;
         Ok(UnitStatus {
             activity,
@@ -168,6 +177,43 @@ impl Systemd {
             Err(cause) => Err(anyhow!("{cause:#}{}", last_log_lines(unit).await)),
             done => done,
         }
+    }
+
+    /// The state of each unit, as `systemctl list-units` shows it, from one call.
+    pub async fn states(&self, units: &[&str]) -> Result<Vec<UnitState>> {
+        type Text = String;
+        type Path = OwnedObjectPath;
+        type Row = (Text, Text, Text, Text, Text, Text, Path, u32, Text, Path);
+        let reply = self.manager("ListUnitsByNames", &units).await?;
+        let rows: Vec<Row> = reply.body().deserialize()?;
+        let state = |(name, _, _, active, detail, ..): Row| UnitState {
+            name,
+            activity: Activity::named(&active),
+            description: format!("{active} ({detail})"),
+        };
+        Ok(rows.into_iter().map(state).collect())
+    }
+
+    /// When the unit last began to start, and when it was up, in the time since the kernel started.
+    pub async fn start_times(&self, unit: &str) -> Result<Option<(Duration, Duration)>> {
+        let properties = self.properties(&self.path_of(unit).await?).await?;
+        let time = |name| properties.get(name).map(Duration::from_micros);
+        let began = time("InactiveExitTimestampMonotonic")?;
+        let up = time("ActiveEnterTimestampMonotonic")?;
+        Ok((!began.is_zero() && up >= began).then_some((began, up)))
+    }
+
+    pub async fn reboot(&self) -> Result<()> {
+        let job = ("reboot.target", "replace-irreversibly");
+        (self.manager("StartUnit", &job).await.map(drop)).context("systemd will not reboot")
+    }
+
+    async fn path_of(&self, unit: &str) -> Result<OwnedObjectPath> {
+        Ok(self
+            .manager("LoadUnit", &unit)
+            .await?
+            .body()
+            .deserialize()?)
     }
 
     /// Queues the unit's start, and does not wait for it.
@@ -300,7 +346,7 @@ impl Properties {
     }
 }
 
-async fn last_log_lines(unit: &str) -> String {
+pub async fn last_log_lines(unit: &str) -> String {
     // The run's own deadline may have passed already.
     let deadline = Deadline::after(Duration::from_secs(3));
     // A process that has just died may have lines on their way still.

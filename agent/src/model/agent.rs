@@ -1,20 +1,28 @@
-//! What the units that run nodeboot itself need: its binary, and the config that it last applied.
+//! nodeboot itself: its binary, and the daemon's unit.
 
-use super::Builder;
-use super::resource::{Asset, Entry, Kind, Placement, ResourceId, Retention};
+use super::resource::{
+    Asset, Command, Component, Entry, Kind, Placement, ResourceId, Retention, Unit,
+};
+use super::unit_file::{self, UnitFile};
+use super::{Builder, cloud, join};
 use crate::config::assets::Download;
+use crate::config::at;
 use crate::config::saved::{self, Loaded};
-use crate::config::values::{AbsolutePath, Digest, Known, Mode, Name};
+use crate::config::values::{AbsolutePath, Digest, Known, Mode, Name, UnitName};
 use crate::facts::{AgentBinary, Facts};
 use crate::source::Location;
 
 const ASSET: &str = "nodeboot";
+pub const DAEMON: &str = "nodeboot.service";
 
 /// The path of nodeboot's binary on the node, and the resource that puts it there, if any.
 pub fn binary(facts: &Facts, out: &mut Builder) -> (AbsolutePath, Option<ResourceId>) {
     let home = AgentBinary::home(&facts.os);
     if let Some(resource) = out.resources.at(&home) {
-        return (home, Some(resource.id.clone()));
+        let id = resource.id.clone();
+        // A config that stops naming a version must not take the binary away.
+        out.retain(&id, Retention::Kept);
+        return (home, Some(id));
     }
     let (path, sha256) = match &facts.agent {
         AgentBinary::Installed(path) => return (path.clone(), None),
@@ -35,7 +43,49 @@ pub fn binary(facts: &Facts, out: &mut Builder) -> (AbsolutePath, Option<Resourc
     (home, Some(id))
 }
 
-/// Saves the config with its secrets, so that the daemon needs no config store.
-pub fn saved_config(loaded: &Loaded, out: &mut Builder) -> ResourceId {
-    out.add(Entry::secret(saved::PATH, loaded.to_saved()))
+pub fn is_binary(asset: &Asset) -> bool {
+    asset.placement.path().as_str().ends_with("/bin/nodeboot")
+}
+
+/// A shipped service that runs nodeboot with `arguments`. Returns what it restarts on.
+pub fn service(
+    name: &str,
+    text: &str,
+    arguments: Vec<String>,
+    facts: &Facts,
+    out: &mut Builder,
+) -> Vec<ResourceId> {
+    let (program, installed) = binary(facts, out);
+    let start = UnitFile::section("Service").command("ExecStart", &Command { program, arguments });
+    let files = [unit_file::shipped(name, text), start.dropin(name)];
+    files
+        .map(|file| out.add(file))
+        .into_iter()
+        .chain(installed)
+        .collect()
+}
+
+pub fn daemon() -> ResourceId {
+    ResourceId::new(Kind::Unit, DAEMON)
+}
+
+/// The daemon comes last, so that it finds the CA and the programs that it is to start.
+pub fn render_daemon(loaded: &Loaded, facts: &Facts, out: &mut Builder) {
+    match loaded.config.runs_kubelet() {
+        true => out.render_component(at!["daemon"], Component::Kubelet),
+        false => out.render(at!["daemon"]),
+    }
+    let is_authority = |id: &ResourceId| id.name == join::CA && loaded.config.uses_discovery();
+    let after = out.ids(|resource| resource.id.kind == Kind::Asset || is_authority(&resource.id));
+    let text = include_str!("../../../units/nodeboot.service");
+    let mut inputs = service(
+        DAEMON,
+        text,
+        vec!["daemon".into(), cloud::flag(facts)],
+        facts,
+        out,
+    );
+    // With its secrets, so that the daemon needs no config store.
+    inputs.push(out.add(Entry::secret(saved::PATH, loaded.to_saved())));
+    out.add_after(Unit::started(UnitName::known(DAEMON), inputs), after);
 }

@@ -7,9 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::discovery::{self, API_PORT, Names};
-use super::resource::{Command, Entry, Unit};
-use super::unit_file::{self, UnitFile};
-use super::{Builder, agent, formats, join};
+use super::resource::{Entry, Unit};
+use super::{Builder, agent, formats, join, unit_file};
 use crate::config::discovery::Balancer;
 use crate::config::values::{Known, UnitName};
 use crate::config::{NodeConfig, at};
@@ -52,23 +51,14 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     // Not an input: the balancer follows it without a restart, which would cut every watch.
     let mut after = vec![out.add(Entry::file(SETTINGS, formats::json(&json!(settings))))];
 
-    let (program, installed) = agent::binary(facts, out);
-    let command = Command {
-        program,
-        arguments: vec!["balance".into(), SETTINGS.into()],
-    };
-    let mut inputs = vec![
-        out.add(unit_file::shipped(
-            SERVICE,
-            include_str!("../../../units/nodeboot-balancer.service"),
-        )),
-        out.add(
-            UnitFile::section("Service")
-                .command("ExecStart", &command)
-                .dropin(SERVICE),
-        ),
-    ];
-    inputs.extend(installed);
+    let text = include_str!("../../../units/nodeboot-balancer.service");
+    let inputs = agent::service(
+        SERVICE,
+        text,
+        vec!["balance".into(), SETTINGS.into()],
+        facts,
+        out,
+    );
     after.extend(inputs.clone());
     let socket = out.add(unit_file::shipped(
         SOCKET,

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::Builder;
+use super::resource::{Kind, ResourceId};
 use crate::cloud::PodCapacity;
 use crate::config::NodeConfig;
 use crate::config::network::AwsVpc;
@@ -44,6 +46,19 @@ pub fn labels(config: &NodeConfig, facts: &Facts) -> BTreeMap<String, String> {
         (config.node.labels.iter()).map(|(key, value)| (key.to_string(), value.to_string())),
     );
     labels
+}
+
+/// In a warm pool all is prepared, but kubelet does not start, even after a reboot.
+pub fn hold_back_kubelet(facts: &Facts, out: &mut Builder) {
+    let kubelet = ResourceId::new(Kind::Unit, "kubelet.service");
+    if facts
+        .cloud
+        .as_ref()
+        .is_some_and(|instance| instance.standby)
+        && let Some(unit) = out.unit_mut(&kubelet)
+    {
+        (unit.enabled, unit.running) = (Some(false), Some(false));
+    }
 }
 
 /// Adds to a KubeletConfiguration.

@@ -1,16 +1,12 @@
-//! The control plane's stable names, the hosts block that resolves them, and the daemon's unit.
+//! The control plane's stable names, and the hosts block that resolves them.
 
-use super::resource::{Command, Kind, ResourceId, Spec, Unit};
-use super::unit_file::{self, UnitFile};
-use super::{Builder, agent, cloud, join, kubelet};
-use crate::config::saved::Loaded;
-use crate::config::values::{Known, UnitName};
+use super::resource::Spec;
+use super::{Builder, kubelet};
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
 use crate::facts::roster::Addresses;
 
 pub const API_PORT: u16 = 6443;
-const UNIT: &str = "nodeboot.service";
 
 /// The names under `internal.<cluster>`.
 #[derive(Clone, Debug)]
@@ -87,30 +83,4 @@ pub fn render_hosts(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         own.chain(pairs().map(|(address, _)| (address, names.api())))
             .collect(),
     ));
-}
-
-/// The daemon comes last, so that it finds the CA and the programs that it is to start.
-pub fn render_daemon(loaded: &Loaded, facts: &Facts, out: &mut Builder) {
-    out.render(at!["discovery"]);
-    let is_authority = |id: &ResourceId| id.name == join::CA;
-    let after = out.ids(|resource| resource.id.kind == Kind::Asset || is_authority(&resource.id));
-    let (program, installed) = agent::binary(facts, out);
-    let command = Command {
-        program,
-        arguments: vec!["daemon".into(), cloud::flag(facts)],
-    };
-    let mut inputs = vec![
-        out.add(unit_file::shipped(
-            UNIT,
-            include_str!("../../../units/nodeboot.service"),
-        )),
-        out.add(
-            UnitFile::section("Service")
-                .command("ExecStart", &command)
-                .dropin(UNIT),
-        ),
-        agent::saved_config(loaded, out),
-    ];
-    inputs.extend(installed);
-    out.add_after(Unit::started(UnitName::known(UNIT), inputs), after);
 }

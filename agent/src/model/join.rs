@@ -33,7 +33,7 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) -> Opti
     }
     out.render_component(at!["cluster"], Component::Kubelet);
     let balancer = config
-        .runs_daemon()
+        .uses_discovery()
         .then(|| HttpUrl::known(&balancer::url()));
     let endpoint = (cluster.endpoint.as_ref().or(balancer.as_ref()))
         .ok_or("missing; give the API server's URL, or `discovery.seeds`");

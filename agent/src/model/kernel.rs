@@ -86,7 +86,7 @@ fn modules(config: &NodeConfig) -> BTreeMap<Name, Need> {
         .cluster
         .kube_proxy
         .mode
-        .or(config.runs_daemon().then_some(ProxyMode::Iptables));
+        .or(config.uses_discovery().then_some(ProxyMode::Iptables));
     let for_proxy: &[&str] = match proxy {
         Some(ProxyMode::Iptables) => &["nf_conntrack"],
         Some(ProxyMode::Nftables) => &["nf_conntrack", "nf_tables"],

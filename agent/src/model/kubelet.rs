@@ -169,7 +169,7 @@ fn settings(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Valu
         // From 1.35 on, kubelet refuses such a host unless it is told otherwise.
         settings["failCgroupV1"] = json!(false);
     }
-    if config.runs_daemon() {
+    if config.uses_discovery() {
         // The members approve it, and their API servers accept no other.
         settings["serverTLSBootstrap"] = json!(true);
     }

@@ -8,7 +8,7 @@ pub mod balancer;
 mod builder;
 mod cloud;
 mod cni;
-mod containerd;
+pub mod containerd;
 pub mod control_plane;
 mod credential_providers;
 pub mod delivery;
@@ -36,6 +36,7 @@ mod units;
 mod updates;
 mod users;
 mod volume;
+pub mod watched;
 
 pub use builder::{Builder, Resources};
 
@@ -68,7 +69,7 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     if config.runs_containerd() {
         client = containerd::render(config, secrets, facts, proxy.as_ref(), &mut out);
     }
-    if config.runs_daemon() {
+    if config.uses_discovery() {
         discovery::render_hosts(config, facts, &mut out);
         balancer::render(config, facts, &mut out);
     }
@@ -86,8 +87,8 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
         kubelet::render(config, facts, setup, &mut out);
         credential_providers::render(config, secrets, &mut out);
     }
-    if config.runs_daemon() {
-        discovery::render_daemon(loaded, facts, &mut out);
+    if config.has_daemon() {
+        agent::render_daemon(loaded, facts, &mut out);
     }
     units::render(&config.units, &base, &mut out);
     let setup = hooks::Setup {
@@ -102,6 +103,7 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
         users::own_files(config, facts, &users, &mut out);
     }
     distro::render(config, facts, &mut out);
+    cloud::hold_back_kubelet(facts, &mut out);
     units::protect_components(&mut out);
     out.finish()
 }

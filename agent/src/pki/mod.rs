@@ -12,9 +12,11 @@ mod subject;
 mod tests;
 
 pub mod token;
+mod validity;
 
 pub use authority::{Authority, certificates, is_usable};
 pub use key::{PrivateKey, ServiceAccountKey, check_pair, random};
 pub use leaf::{Issued, LeafSpec, Usage};
 pub use request::SigningRequest;
 pub use subject::Subject;
+pub use validity::Validity;

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use bytes::{Bytes, BytesMut};
-use reqwest::header::{CONTENT_RANGE, RANGE};
+use reqwest::header::CONTENT_RANGE;
 use reqwest::{RequestBuilder, Response, StatusCode};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::conditional::{Part, Validator};
 use super::http;
 use super::retry::Fault;
 
@@ -25,6 +26,7 @@ pub struct Body {
     pub start: u64,
     /// The size of the whole object, if it is known.
     pub size: Option<u64>,
+    pub(super) validator: Option<Validator>,
 }
 
 enum Stream {
@@ -38,6 +40,7 @@ impl Body {
             stream: Stream::Local(Box::new(reader)),
             start: 0,
             size: None,
+            validator: None,
         }
     }
 
@@ -62,15 +65,15 @@ impl Body {
         })
     }
 
-    /// Sends a GET, asking for the bytes from `offset` on.
+    /// Sends a GET, asking for `part`.
     pub async fn download(
         request: RequestBuilder,
-        offset: u64,
+        part: Part<'_>,
         idle: Duration,
     ) -> Result<Self, Fault> {
-        let request = match offset {
-            0 => request,
-            _ => request.header(RANGE, format!("bytes={offset}-")),
+        let request = match part.header() {
+            Some((name, value)) => request.header(name, value),
+            None => request,
         };
         Self::response(http::success(http::send(request, idle).await?)?, idle)
     }
@@ -83,11 +86,13 @@ impl Body {
             })?,
             _ => (0, response.content_length()),
         };
+        let validator = Validator::of(&response);
         let stream = Stream::Remote { response, idle };
         Ok(Self {
             stream,
             start,
             size,
+            validator,
         })
     }
 

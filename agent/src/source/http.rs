@@ -191,6 +191,9 @@ impl Refusal {
             retry_after,
             ..
         } = *self;
+        if status == StatusCode::NOT_MODIFIED {
+            return Fault::permanent(super::NotModified);
+        }
         let may_pass = matches!(status.as_u16(), 408 | 425 | 429)
             || status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
         match passes || may_pass {

@@ -1,6 +1,7 @@
 //! Bytes from a location, with one retry policy and one HTTP client.
 
 mod body;
+mod conditional;
 mod deadline;
 pub mod http;
 mod location;
@@ -18,10 +19,12 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow};
 
 pub use body::{Body, TooLarge};
+pub use conditional::{Memory, Part};
 pub use deadline::Deadline;
 pub use location::Location;
 
 use crate::cloud::Session;
+use conditional::NotModified;
 use http::Http;
 use retry::Fault;
 
@@ -31,6 +34,8 @@ pub struct Sources {
     pub http: Http,
     pub deadline: Deadline,
     pub session: Arc<Session>,
+    /// With one, [`Self::read`] makes conditional requests.
+    pub memory: Option<Memory>,
 }
 
 impl Sources {
@@ -41,15 +46,16 @@ impl Sources {
             http,
             deadline,
             session,
+            memory: None,
         }
     }
 
-    /// One attempt to read `location` from `offset` on, giving up after `idle` of silence.
-    /// A server may ignore the offset: [`Body::start`] says where the bytes really begin.
+    /// One attempt to read `location`, giving up after `idle` of silence.
+    /// A server may ignore an offset: [`Body::start`] says where the bytes really begin.
     pub async fn open(
         &self,
         location: &Location,
-        offset: u64,
+        part: Part<'_>,
         idle: Duration,
     ) -> Result<Body, Fault> {
         match location {
@@ -60,9 +66,9 @@ impl Sources {
                 .ok_or_else(|| Fault::permanent(anyhow!("the variable is not set"))),
             Location::Http(url) => {
                 let request = self.http.client()?.get(url.clone());
-                Body::download(request, offset, idle).await
+                Body::download(request, part, idle).await
             }
-            Location::Object(object) => object.open(self, offset, idle).await,
+            Location::Object(object) => object.open(self, part, idle).await,
             Location::Secret(name) => name.read(self).await.map(Body::bytes),
             Location::UserData => user_data::read(&self.session).await.map(Body::bytes),
         }
@@ -71,12 +77,26 @@ impl Sources {
     /// All of a small object, retried. More than `limit` bytes is a [`TooLarge`] error.
     pub async fn read(&self, location: &Location, limit: usize) -> Result<Vec<u8>> {
         let what = format!("reading {location}");
-        retry::retry(&what, self.deadline, || async {
-            let body = self.open(location, 0, http::IDLE).await?;
-            body.collect(limit).await
-        })
-        .await
-        .with_context(|| format!("cannot read {location}"))
+        let memory = self.memory.clone().unwrap_or_default();
+        let known = memory.copies().get(location).cloned();
+        let part = (known.as_ref()).map_or(Part::WHOLE, |(validator, _)| Part::Unless(validator));
+        let read = retry::retry(&what, self.deadline, || async {
+            let mut body = self.open(location, part, http::IDLE).await?;
+            Ok((body.validator.take(), body.collect(limit).await?))
+        });
+        match (read.await, known) {
+            (Err(cause), Some((_, bytes))) if cause.is::<NotModified>() => Ok(bytes),
+            (Err(cause), _) => Err(cause.context(format!("cannot read {location}"))),
+            (Ok((validator, bytes)), _) => {
+                match validator.filter(|_| self.memory.is_some()) {
+                    Some(new) => memory
+                        .copies()
+                        .insert(location.clone(), (new, bytes.clone())),
+                    None => memory.copies().remove(location),
+                };
+                Ok(bytes)
+            }
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use rustls::client::WantsClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
@@ -48,13 +49,17 @@ pub fn public(extra: &[CertificateDer<'static>]) -> Result<ClientConfig> {
         .with_no_client_auth())
 }
 
-/// Trusts only `authority`, and presents a certificate. All three are PEM.
-pub fn mutual(authority: &str, certificate: &str, key: &str) -> Result<ClientConfig> {
+/// Trusts only the PEM certificates in `authority`.
+pub fn trusting(authority: &str) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates(authority)?);
+    Ok(client_builder().with_root_certificates(roots))
+}
+
+/// Trusts only `authority`, and presents a certificate. All three are PEM.
+pub fn mutual(authority: &str, certificate: &str, key: &str) -> Result<ClientConfig> {
     let key = rustls::pki_types::PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
-    let builder = client_builder().with_root_certificates(roots);
-    Ok(builder.with_client_auth_cert(
+    Ok(trusting(authority)?.with_client_auth_cert(
         certificates(certificate)?,
         key.context("the key is not PEM")?,
     )?)
@@ -129,4 +134,8 @@ pub(super) fn rejected_certificate(error: &(dyn Error + 'static)) -> Option<Reje
         Some(io) => rejected_certificate(io.get_ref()?),
         None => rejected_certificate(error.source()?),
     }
+}
+
+pub fn is_untrusted(error: &(dyn Error + 'static)) -> bool {
+    matches!(rejected_certificate(error), Some(Rejection::Untrusted))
 }

@@ -169,11 +169,13 @@ impl<'a> ControlPlane<'a> {
     }
 }
 
-fn merge(base: &mut Value, overlay: &Value) {
+/// Lays `overlay` over `base`. Null changes nothing.
+pub(super) fn merge(base: &mut Value, overlay: &Value) {
     match overlay {
         Value::Object(fields) => fields
             .iter()
             .for_each(|(key, value)| merge(&mut base[key], value)),
+        Value::Null => {}
         other => *base = other.clone(),
     }
 }

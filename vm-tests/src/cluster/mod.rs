@@ -1,6 +1,7 @@
 //! A cluster that nodeboot makes by itself, from `nodeboot init` on.
 
 mod etcd;
+pub mod fleet;
 mod members;
 pub mod name_server;
 mod writer;
@@ -11,6 +12,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 pub use etcd::{ETCDCTL, Overview};
+pub use fleet::Fleet;
 pub use members::ControlPlane;
 pub use writer::Writer;
 

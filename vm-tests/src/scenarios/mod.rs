@@ -13,6 +13,7 @@ mod single;
 mod stores;
 mod sysctls;
 mod units;
+mod upkeep;
 mod upstream;
 mod vms;
 mod worker;
@@ -76,6 +77,12 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("etcd", ha::etcd::run, "etcd grows to five and shrinks, and meets its quota, a late volume and a restore"),
     extended("renewal", ha::renewal::run, "etcd's certificates are renewed with quorum held, and after a member was off"),
     extended("dns", ha::dns::run, "The responder, Knot and moto's Route 53 follow the roster"),
+    extended("drift", upkeep::drift, "The daemon repairs and reports drift, refuses bad configs, keeps labels, and is paused and reset"),
+    extended("rollback", upkeep::rollback, "A node leaves a config that breaks kubelet or nodeboot, unaided, and says why"),
+    extended("upgrade", upkeep::upgrade::run, "One config change takes a member and two workers from 1.33 to 1.34 within a disruption budget"),
+    extended("lifecycle", upkeep::lifecycle::run, "A warm pool, a hung containerd and a spot notice"),
+    extended("certificates", upkeep::certificates::run, "Certificates of two minutes are all renewed twice while the API serves"),
+    extended("doctor", upkeep::doctor, "Planted faults are named, a healthy node gets no warning, and the bundle has no secret"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
     extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),

@@ -1,5 +1,7 @@
 //! The facts of an EC2 instance.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 
 use super::imds::Imds;
@@ -23,7 +25,7 @@ impl Provider for Ec2Metadata {
         Box::pin(async move {
             let imds = service(session)?;
             // `local-ipv4` and `ipv6` are those of device 0, however many interfaces there are.
-            let (id, zone, region, instance_type, life_cycle, ipv4, ipv6) = tokio::try_join!(
+            let (id, zone, region, instance_type, life_cycle, ipv4, ipv6, target) = tokio::try_join!(
                 imds.text("instance-id"),
                 imds.text("placement/availability-zone"),
                 imds.text("placement/region"),
@@ -31,6 +33,7 @@ impl Provider for Ec2Metadata {
                 imds.text("instance-life-cycle"),
                 imds.text("local-ipv4"),
                 imds.text("ipv6"),
+                imds.text("autoscaling/target-lifecycle-state"),
             )?;
             let (id, zone) = (required(id, "instance ID")?, required(zone, "zone")?);
             Ok(Instance {
@@ -45,8 +48,17 @@ impl Provider for Ec2Metadata {
                 zone: Some(zone),
                 instance_type,
                 spot: life_cycle.as_deref() == Some("spot"),
+                standby: target.is_some_and(|state| state.starts_with("Warmed:")),
                 pod_capacity: None,
             })
+        })
+    }
+
+    fn interruption<'a>(&self, session: &'a Session) -> Attempt<'a, Option<Duration>> {
+        Box::pin(async move {
+            // The notice's own time is by another clock, and it comes two minutes ahead.
+            let notice = service(session)?.text("spot/instance-action").await?;
+            Ok(notice.map(|_| Duration::from_secs(120)))
         })
     }
 
@@ -87,6 +99,6 @@ mod tests {
         });
         let found = mock.describes(Cloud::Aws, "AWS_EC2_METADATA_SERVICE_ENDPOINT");
         assert_eq!(found.await, (expected, None));
-        assert_eq!(mock.lines().len(), 9);
+        assert_eq!(mock.lines().len(), 10);
     }
 }

@@ -1,5 +1,7 @@
 //! The facts of a Compute Engine instance.
 
+use std::time::Duration;
+
 use super::METADATA;
 use crate::cloud::instance::{addresses, node_name};
 use crate::cloud::metadata::{from_base64, required};
@@ -48,8 +50,16 @@ impl Provider for GceMetadata {
                 zone: Some(zone),
                 instance_type: machine.as_deref().map(last_part),
                 spot: preemptible.as_deref() == Some("TRUE"),
+                standby: false,
                 pod_capacity: None,
             })
+        })
+    }
+
+    fn interruption<'a>(&self, session: &'a Session) -> Attempt<'a, Option<Duration>> {
+        Box::pin(async move {
+            let preempted = text(session, "instance/preempted").await?;
+            Ok((preempted.as_deref() == Some("TRUE")).then_some(Duration::from_secs(30)))
         })
     }
 

@@ -50,6 +50,7 @@ impl Provider for OpenStack {
                 zone: server.availability_zone,
                 instance_type,
                 spot: false,
+                standby: false,
                 pod_capacity: None,
             })
         })

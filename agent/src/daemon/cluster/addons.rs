@@ -18,21 +18,20 @@ use crate::facts::Facts;
 use crate::model::addons::{self, MANAGED_BY};
 use crate::model::control_plane::manifest_path;
 
-pub async fn keep(node: &Node, facts: &Facts, api: &Kubernetes, election: &mut Election) {
+pub async fn keep(node: &Node, facts: &Facts, api: &Kubernetes, election: &Election) {
     let mut notice = Notice::default();
-    let mut applied: Option<Instant> = None;
+    // The term in which they were last applied, and when.
+    let mut applied: Option<(Option<Instant>, Instant)> = None;
     let mut pause = RETRY;
     loop {
+        election.won().await;
+        let term = election.term();
+        let last = applied.filter(|(then, _)| *then == term);
         let round = async {
-            if !election
-                .leads(api)
-                .await
-                .context("electing the member that keeps the add-ons")?
-            {
-                applied = None;
-            } else if applied.is_none_or(|at| at.elapsed() > 5 * REPAIR) {
+            if last.is_none_or(|(_, at)| at.elapsed() > 5 * REPAIR) {
                 apply_all(node, facts, api).await?;
-                if applied.replace(Instant::now()).is_none() {
+                applied = Some((term, Instant::now()));
+                if last.is_none() {
                     log::info!("the add-ons are applied");
                 }
             }

@@ -3,7 +3,11 @@
 mod addons;
 mod approval;
 mod approver;
+pub(super) mod drain;
 mod election;
+mod marks;
+mod rollout;
+mod slots;
 
 use std::time::Duration;
 
@@ -30,7 +34,7 @@ pub async fn run(node: &Node) {
         return;
     };
     let mut notice = Notice::default();
-    let mut election = Election::new(plane.member());
+    let election = Election::new(plane.member());
     loop {
         let Some((api, facts)) = notice.check(connect(node, plane).await) else {
             tokio::time::sleep(RETRY).await;
@@ -39,7 +43,9 @@ pub async fn run(node: &Node) {
         let duties = async {
             wait_until_ready(&api).await;
             tokio::join!(
-                addons::keep(node, &facts, &api, &mut election),
+                election.run(&api),
+                addons::keep(node, &facts, &api, &election),
+                rollout::run(plane, &api, &election),
                 approver::run(node, &api),
                 keep_label(node, &facts, &api)
             )

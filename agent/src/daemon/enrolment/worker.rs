@@ -1,6 +1,5 @@
 //! A worker's side. It runs before each start of kubelet, which renews the certificate from then on.
 
-use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
@@ -8,9 +7,8 @@ use anyhow::{Context, Result, anyhow};
 use super::{Application, NODE_PREFIX, Proof, Verdict, binding};
 use crate::clients::sidecar::{ENROLMENT, Request};
 use crate::cloud::{Cloud, aws, gce};
-use crate::config::values::Mode;
 use crate::daemon::Node;
-use crate::host::fs;
+use crate::host::kubelet_credential;
 use crate::model::{join, kubelet};
 use crate::pki::{self, SigningRequest};
 use crate::source::retry::{Fault, retry};
@@ -49,11 +47,7 @@ pub async fn enrol(node: &Node, deadline: Deadline) -> Result<()> {
     })
     .await?;
 
-    // kubelet rotates its certificate by moving this link, and fails if it finds a file.
-    let link = root.locate(join::CLIENT_CERTIFICATE)?;
-    let file = link.with_file_name("kubelet-client-enrolled.pem");
-    fs::write(&file, both.as_bytes(), Mode::PRIVATE)?;
-    fs::rename(&fs::stage_symlink(&link, Path::new(&file))?, &link)?;
+    kubelet_credential::install(root, both.as_bytes())?;
     log::info!("enrolled as {name}");
     Ok(())
 }

@@ -10,6 +10,9 @@ use serde::Serialize;
 use super::membership::{Entry, Reason, keeps_quorum_without};
 use super::site::{Server, Site, Survey};
 use super::snapshots::Snapshot;
+use crate::config::NodeConfig;
+use crate::config::versions::Program;
+use crate::daemon::Node;
 use crate::source::Deadline;
 
 #[derive(Serialize)]
@@ -116,11 +119,29 @@ pub async fn overview(site: &Site) -> Result<Overview> {
 
 /// Takes a snapshot from a member that is part of the quorum.
 pub async fn snapshot(site: &Site) -> Result<Snapshot> {
+    snapshot_for(site, "command").await
+}
+
+/// Takes a snapshot if `next` replaces the binary of this member's etcd.
+pub async fn snapshot_before_upgrade(node: &Node, next: &NodeConfig) -> Result<()> {
+    let hashes = |config: &NodeConfig| {
+        let asset = config.asset(Program::Etcd.asset())?;
+        Some((asset.sha256.clone(), asset.sha512.clone()))
+    };
+    if let Some(site) = node.site.as_ref().filter(|site| site.report().has_data)
+        && hashes(&node.loaded.config) != hashes(next)
+    {
+        log::info!("took the snapshot {}", snapshot_for(site, "upgrade").await?);
+    }
+    Ok(())
+}
+
+async fn snapshot_for(site: &Site, purpose: &str) -> Result<Snapshot> {
     let survey = site.survey().await?;
     let (_, healthy) = survey.quorum().context(Reason::NoQuorum)?;
     let _alone = site.disk.lock().await?;
     site.archive
-        .take(newest(&healthy)?, &site.disk, "command")
+        .take(newest(&healthy)?, &site.disk, purpose)
         .await
 }
 

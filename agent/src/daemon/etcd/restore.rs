@@ -261,7 +261,7 @@ impl Job<'_> {
                 .site
                 .archive
                 .sources
-                .open(location, 0, http::IDLE)
+                .open(location, crate::source::Part::WHOLE, http::IDLE)
                 .await?;
             let mut file = tokio::fs::File::create(&path).await.at("create", &path)?;
             while let Some(chunk) = body.chunk().await? {

@@ -94,6 +94,9 @@ pub fn observe(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<V
     }
     Ok(
         match (wanted.leaf).check(&wanted.authority, &certificate, &key, SystemTime::now()) {
+            Ok(()) if run.options.renew => {
+                Verdict::change(resource, Action::Update, "renewed on command")
+            }
             Ok(()) => Verdict::Unchanged,
             Err(defect) => Verdict::change(resource, Action::Update, defect.to_string()),
         },

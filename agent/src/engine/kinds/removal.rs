@@ -79,6 +79,9 @@ async fn run_if_up(run: &Run, job: Job, unit: &ResourceId) -> Result<()> {
         return Ok(());
     }
     let systemd = run.reloaded_systemd().await?;
+    if super::unit::is_this_daemon(systemd, unit).await {
+        return Ok(());
+    }
     let activity = systemd.status(&unit.name).await?.activity;
     // Stopping a failed unit clears it from the list of failures.
     if activity == Activity::Active || activity != Activity::Inactive && job == Job::Stop {

@@ -16,9 +16,9 @@ use crate::engine::tree::{self, Placing, What};
 use crate::host::command::{self, command};
 use crate::host::enablement::UnitFiles;
 use crate::host::fs;
-use crate::host::systemd::{Activity, Job, JobEnd, UnitStatus};
-use crate::model::resource::{Command, Content, Entry, Need, Resource, Spec, Unit};
-use crate::model::unit_file;
+use crate::host::systemd::{Activity, Job, JobEnd, Systemd, UnitStatus};
+use crate::model::resource::{Command, Content, Entry, Need, Resource, ResourceId, Spec, Unit};
+use crate::model::{agent, unit_file};
 
 const NOT_FOUND: &str =
     "there is no such unit; give its `content`, or install the package that has it";
@@ -238,6 +238,9 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     ];
     block_in_place(|| run.ledger.commit(events))?;
     let systemd = run.systemd().await?;
+    if is_this_daemon(systemd, &resource.id).await {
+        return Ok(Outcome::Queued);
+    }
     let end = match systemd.run(job, &unit.name).await {
         Err(cause) if unit.need == Need::Optional => {
             run.warn_about(&resource.id, &format!("{cause:#}"));
@@ -261,6 +264,11 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
             .commit(vec![Event::Restart(unit.name.clone(), None)])
     })?;
     Ok(Outcome::Done)
+}
+
+/// Stopping the daemon would cut short the run that it is making, so it ends by itself afterwards.
+pub async fn is_this_daemon(systemd: &Systemd, unit: &ResourceId) -> bool {
+    *unit == agent::daemon() && systemd.own_unit().await.as_ref() == Some(&unit.name)
 }
 
 fn link(run: &Run, resource: &Resource, unit: &Unit) -> Result<()> {

@@ -130,7 +130,7 @@ impl StaticPod {
                 "periodSeconds": period, "timeoutSeconds": 15, "failureThreshold": failures,
             })
         };
-        let pod: Value = json!({
+        let mut pod: Value = json!({
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": {
@@ -162,6 +162,8 @@ impl StaticPod {
                 })),
             },
         });
+        pod["metadata"]["annotations"][crate::model::watched::REVISION] =
+            json!(Sha256::of(pod.to_string().as_bytes()));
         let manifest = Entry::secret(format!("{}/{}.yaml", kubelet::MANIFESTS, self.name), "");
         let content = crate::model::resource::Content::Public(formats::yaml(&pod).into());
         out.add_after(

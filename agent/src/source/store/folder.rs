@@ -101,7 +101,13 @@ fn fault(error: io::Error) -> Fault {
 }
 
 impl Backend for Folder {
-    fn open<'a>(&'a self, _: &'a Sources, key: &'a str, _: u64, _: Duration) -> Attempt<'a, Body> {
+    fn open<'a>(
+        &'a self,
+        _: &'a Sources,
+        key: &'a str,
+        _: crate::source::Part<'a>,
+        _: Duration,
+    ) -> Attempt<'a, Body> {
         Box::pin(async move {
             fs::File::open(self.0.join(key))
                 .await

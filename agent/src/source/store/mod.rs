@@ -22,7 +22,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 pub use object::Object;
 
 use super::retry::{Fault, retry};
-use super::{Body, Location, Sources, http};
+use super::{Body, Location, Part, Sources, http};
 
 /// How much of a file is in memory, and is sent again after a failure.
 const PART: u64 = 8 << 20;
@@ -60,7 +60,7 @@ trait Backend: Send + Sync {
         &'a self,
         via: &'a Sources,
         key: &'a str,
-        offset: u64,
+        part: Part<'a>,
         idle: Duration,
     ) -> Attempt<'a, Body>;
 
@@ -220,7 +220,9 @@ impl Store {
     }
 
     async fn open(&self, key: &str) -> Result<Body, Fault> {
-        self.backend.open(&self.sources, key, 0, http::IDLE).await
+        self.backend
+            .open(&self.sources, key, Part::WHOLE, http::IDLE)
+            .await
     }
 
     async fn write(&self, name: &str, bytes: Bytes, overwrite: Overwrite) -> Result<()> {

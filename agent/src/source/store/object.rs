@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::{Backend, azblob, gcs, s3, swift};
 use crate::config::values::{expect, made_of, quoted};
 use crate::source::retry::Fault;
-use crate::source::{Body, Sources};
+use crate::source::{Body, Part, Sources};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Scheme {
@@ -112,13 +112,13 @@ impl Object {
     pub(in crate::source) async fn open(
         &self,
         sources: &Sources,
-        offset: u64,
+        part: Part<'_>,
         idle: Duration,
     ) -> Result<Body, Fault> {
         if self.key.is_empty() {
             return Err(anyhow::anyhow!("it names a bucket, but no object in it").into());
         }
-        self.backend()?.open(sources, &self.key, offset, idle).await
+        self.backend()?.open(sources, &self.key, part, idle).await
     }
 }
 

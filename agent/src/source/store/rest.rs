@@ -5,14 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, RANGE};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use tokio::io::AsyncSeekExt;
 
 use super::{Attempt, Backend, Missing, Overwrite, Page, Parts};
 use crate::source::http::{self, Refusal};
 use crate::source::retry::{Fault, retry};
-use crate::source::{Body, Sources};
+use crate::source::{Body, Part, Sources};
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation<'a> {
@@ -122,14 +122,14 @@ impl<D: Dialect> Backend for D {
         &'a self,
         via: &'a Sources,
         key: &'a str,
-        offset: u64,
+        part: Part<'a>,
         idle: Duration,
     ) -> Attempt<'a, Body> {
         Box::pin(async move {
             let operation = Operation::Read(key);
             let mut request = self.request(via, operation).await?;
-            if offset > 0 {
-                request = request.header(RANGE, format!("bytes={offset}-"));
+            if let Some((name, value)) = part.header() {
+                request = request.header(name, value);
             }
             Body::response(send::<D>(via, operation, request, idle).await?, idle)
         })

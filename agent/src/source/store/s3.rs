@@ -222,12 +222,11 @@ impl Backend for Bucket {
         &'a self,
         via: &'a Sources,
         key: &'a str,
-        offset: u64,
+        part: crate::source::Part<'a>,
         idle: Duration,
     ) -> Attempt<'a, Body> {
         Box::pin(async move {
-            let headers =
-                Vec::from_iter((offset > 0).then(|| ("range", format!("bytes={offset}-"))));
+            let headers = Vec::from_iter(part.header());
             let request = Request {
                 key,
                 headers,

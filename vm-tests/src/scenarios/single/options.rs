@@ -8,6 +8,7 @@ use super::{
     admin, expect_proxy_mode, expect_service_by_name, init, join, join_worker, member_config,
     node_config,
 };
+use crate::cluster::ETCDCTL;
 use crate::files;
 use crate::guest::Guest;
 use crate::kubectl::Kubectl;
@@ -29,8 +30,6 @@ spec:
   names: {kind: Widget, plural: widgets}
   versions: [{name: v1, served: yes, storage: true, schema: {openAPIV3Schema: {type: object}}}]
 ";
-const ETCDCTL: &str = "etcdctl --endpoints https://127.0.0.1:2379 --cacert /etc/kubernetes/pki/etcd/ca.crt \
-    --cert /etc/kubernetes/pki/etcd/server.crt --key /etc/kubernetes/pki/etcd/server.key";
 
 pub fn run(lab: &Lab) -> Result<()> {
     let guests = in_parallel(["a", "w"], |name| lab.boot(name))?;

@@ -1,4 +1,4 @@
-//! `cargo lab bench`: a worker's assets, installed by nodeboot and by a shell script in turn.
+//! A worker's assets, installed by nodeboot and by a shell script in turn.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -116,7 +116,7 @@ fn installers(lab: &Lab, dir: &Path) -> Result<[Installer; 2]> {
     let (config, script) = (dir.join("assets.yaml"), dir.join("install.sh"));
     let (own_root, script_root) = (dir.join("nodeboot"), dir.join("script"));
     files::write(&config, overlay)?;
-    files::write(&script, include_str!("../guest-files/install.sh"))?;
+    files::write(&script, include_str!("../../guest-files/install.sh"))?;
     files::write(script_root.with_extension("assets"), list)?;
 
     let mut nodeboot = lab.nodeboot();

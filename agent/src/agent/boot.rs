@@ -1,0 +1,67 @@
+//! What the bootstrap unit does at a boot, besides applying.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::history::Standing;
+use super::{Agent, loading, memo};
+use crate::config::values::Mode;
+use crate::host::{Root, fs, saved};
+use crate::source::trust::Pinned;
+
+const FAILURE: &str = "/var/lib/nodeboot/boot-failure.json";
+/// There once the boot is over, or `install` has run.
+const ON_COMMAND: &str = "/run/nodeboot/on-command";
+
+#[derive(Serialize, Deserialize)]
+struct Failure {
+    at: String,
+    message: String,
+}
+
+/// Why the bootstrap last failed, unless it has succeeded since.
+pub fn last_failure(root: &Root) -> Option<String> {
+    let Failure { at, message } = memo::read(root, FAILURE).ok()??;
+    Some(format!("{message} (at {at})"))
+}
+
+pub fn note_outcome(root: &Root, failure: Option<String>) -> Result<()> {
+    match failure {
+        Some(message) => memo::write(
+            root,
+            FAILURE,
+            &Failure {
+                at: saved::now(),
+                message,
+            },
+        ),
+        None => fs::remove(&root.follow(FAILURE)?),
+    }
+}
+
+/// Until the next boot, a start of the bootstrap unit is an operator's command to apply the config.
+pub fn expect_commands(root: &Root) -> Result<()> {
+    fs::write(&root.follow(ON_COMMAND)?, b"", Mode::PRIVATE)
+}
+
+impl Agent {
+    /// Whether the daemon follows these locations already. Applying them at boot would then jump
+    /// the queue of a rollout, or bring back a config that was rolled back.
+    pub fn leaves_boot_to_daemon(&self, locations: &[Pinned]) -> bool {
+        let history = self.history().unwrap_or_default();
+        let has_worked = history
+            .current()
+            .is_some_and(|current| current.standing != Standing::Applying)
+            || history.fallback().is_some();
+        let follows = self.in_force().is_ok_and(|loaded| {
+            loaded.config.has_daemon()
+                && loaded.feed.locations == loading::feed(self, locations).locations
+        });
+        has_worked
+            && follows
+            && !self
+                .root
+                .follow(ON_COMMAND)
+                .is_ok_and(|marker| marker.exists())
+    }
+}

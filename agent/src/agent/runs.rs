@@ -1,0 +1,254 @@
+//! Planning and applying a config: an operator's, or the one in force.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+
+use super::drift::{Applied, Causes, Wanted};
+use super::history::Standing;
+use super::timeline::{Span, Timeline};
+use super::{Agent, Caution, MIRROR_IDLE, receipts, render};
+use crate::assets::{Cache, Fetcher, Request};
+use crate::config::assets::Download;
+use crate::config::saved::Loaded;
+use crate::config::{Problems, skew};
+use crate::engine::report::{Report, Status};
+use crate::engine::{Engine, Options};
+use crate::host;
+use crate::host::lock::RunLock;
+use crate::model::Resources;
+use crate::model::resource::{ResourceId, Spec};
+use crate::model::watched::Watched;
+use crate::source::Deadline;
+
+const DELETION_PATIENCE: Duration = Duration::from_secs(30);
+pub const NEEDS_REBOOT: &str = "needs the reboot that an update of the system asked for";
+
+/// A rendered config, ready to be planned or applied.
+pub(super) struct Prepared {
+    pub engine: Engine,
+    wanted: Wanted,
+}
+
+/// How the node differs from a config.
+pub struct Survey {
+    pub report: Report,
+    pub causes: Causes,
+    pub watched: Watched,
+    /// What its changes would download.
+    downloads: BTreeMap<ResourceId, Download>,
+}
+
+fn downloads(resources: &Resources) -> impl Iterator<Item = (&ResourceId, &Download)> {
+    resources.iter().filter_map(|resource| {
+        let download = match &resource.spec {
+            Spec::Asset(asset) => &asset.download,
+            Spec::Image(image) => image.archive.as_ref()?,
+            Spec::Package(package) => package.file.as_ref()?,
+            _ => return None,
+        };
+        Some((&resource.id, download))
+    })
+}
+
+fn mirror_idle(loaded: &Loaded) -> Duration {
+    (loaded.config.downloads.idle_timeout).map_or(MIRROR_IDLE, |idle| idle.0)
+}
+
+impl Agent {
+    pub async fn plan(
+        &self,
+        loaded: &Loaded,
+        options: Options,
+        deadline: Deadline,
+    ) -> Result<Report> {
+        let mut report = self
+            .prepare(loaded, options, deadline)
+            .await?
+            .engine
+            .plan()
+            .await?;
+        if loaded.config.has_daemon() && host::facts::wants_reboot(&self.root) {
+            report.disruptions.push(NEEDS_REBOOT.into());
+        }
+        let refusal = self.check_step(loaded).err();
+        report.warnings.extend(
+            refusal
+                .map(|cause| cause.to_string())
+                .inspect(|text| log::warn!("{text}")),
+        );
+        Ok(report)
+    }
+
+    pub async fn survey(&self, loaded: &Loaded, deadline: Deadline) -> Result<Survey> {
+        let Prepared { engine, wanted } =
+            self.prepare(loaded, Options::default(), deadline).await?;
+        let watched = Watched::of(&loaded.config, &wanted.facts, &engine.resources);
+        let all = downloads(&engine.resources).map(|(id, download)| (id.clone(), download.clone()));
+        let mut all: BTreeMap<_, _> = all.collect();
+        let report = engine.plan().await?;
+        Ok(Survey {
+            causes: wanted.causes(&Applied::read(&self.root), &report.changes),
+            downloads: report
+                .changes
+                .iter()
+                .filter_map(|change| all.remove_entry(&change.resource))
+                .collect(),
+            report,
+            watched,
+        })
+    }
+
+    /// Fills the cache without the lock, so that a slow mirror holds up nobody, and a bad one is
+    /// found before the node is disturbed.
+    pub async fn prefetch(&self, loaded: &Loaded, survey: &Survey) -> Result<()> {
+        let sources = self.sources(loaded, Deadline::NEVER)?;
+        let fetcher = Fetcher::new(sources, Cache::new(self.root.clone()), mirror_idle(loaded));
+        let fetches = survey.downloads.iter().map(async |(id, download)| {
+            if !fetcher.cache().has(&download.digest)? {
+                let name = &id.name;
+                let fetched = fetcher.cached(Request { name, download }).await;
+                fetched.map_err(|cause| cause.context(id.to_string()))?;
+            }
+            anyhow::Ok(())
+        });
+        try_join_all(fetches).await.map(drop)
+    }
+
+    /// Refuses a step from the versions in force that Kubernetes or etcd does not support.
+    pub fn check_step(&self, next: &Loaded) -> Result<(), Problems> {
+        if next.config.control_plane.is_none() {
+            return Ok(());
+        }
+        // The versions of a generation that never proved good may never have run.
+        let history = self.history().unwrap_or_default();
+        let current = history
+            .current()
+            .filter(|current| current.standing != Standing::Applying);
+        let Some(Ok(now)) = current
+            .or(history.fallback())
+            .map(|ran| self.config_of(ran))
+        else {
+            return Ok(());
+        };
+        skew::local(&now.config, &next.config).map_err(|cause| {
+            Problems::one(format!(
+                "{cause}; `nodeboot apply --force` goes on regardless"
+            ))
+        })
+    }
+
+    /// Applies `loaded`, as a new generation if it differs from the one in force.
+    pub async fn apply(
+        &self,
+        loaded: &Loaded,
+        options: Options,
+        caution: Caution,
+        deadline: Deadline,
+    ) -> Result<Report> {
+        // A bad config is refused before even the lock is created.
+        let mut run = self.prepare(loaded, options.clone(), deadline).await?;
+        run.engine.check()?;
+        if caution == Caution::Checked {
+            self.check_step(loaded)?;
+        }
+        let lock = self.lock(deadline).await?;
+        self.take_volume(loaded, deadline).await?;
+        // The daemon may have saved newer facts while it held the lock.
+        if loaded.config.uses_discovery() {
+            run = self.prepare(loaded, options.clone(), deadline).await?;
+        }
+        self.save_instance().await?;
+        receipts::record(&self.root, &loaded.receipts)?;
+
+        let daemon = loaded.config.has_daemon();
+        let before = self.history()?;
+        let is_generation = options.only.is_empty() && !before.is_beside(&loaded.scope, daemon);
+        let mut report = if is_generation {
+            let digests = downloads(&run.engine.resources).map(|(_, download)| download.digest);
+            self.begin_generation(loaded, &run.wanted.facts, digests.collect(), &lock)?;
+            // The engine refuses before it changes anything, so that is no generation.
+            let refused = |_: &_| drop(self.save_history(&before, &lock));
+            let report = self.carry_out(run, &lock).await.inspect_err(refused)?;
+            match report.status {
+                // However long this run took, the daemon gets its own time to finish it.
+                Status::Failed => self
+                    .restart_trial(&lock)
+                    .unwrap_or_else(|cause| log::warn!("{cause:#}")),
+                _ => self.note_applied(loaded, &lock)?,
+            }
+            self.note_boot(&report, daemon);
+            report
+        } else {
+            run.engine.apply(&lock).await?
+        };
+        let sources = self.sources(loaded, Deadline::after(DELETION_PATIENCE))?;
+        for warning in receipts::delete_originals(&self.root, &loaded.receipts, &sources).await? {
+            log::warn!("{warning}");
+            report.warnings.push(warning);
+        }
+        Ok(report)
+    }
+
+    /// Applies the generation in force again, with today's facts.
+    pub async fn converge(&self, options: Options, deadline: Deadline) -> Result<Report> {
+        let lock = self.lock(deadline).await?;
+        let mut loaded = self.in_force()?;
+        super::loading::resolve(self, &mut loaded, deadline).await?;
+        let is_whole = options.only.is_empty();
+        let run = self.prepare(&loaded, options, deadline).await?;
+        self.save_instance().await?;
+        let report = self.carry_out(run, &lock).await?;
+        if is_whole && report.status != Status::Failed {
+            self.note_applied(&loaded, &lock)?;
+        }
+        Ok(report)
+    }
+
+    pub(super) async fn prepare(
+        &self,
+        loaded: &Loaded,
+        options: Options,
+        deadline: Deadline,
+    ) -> Result<Prepared> {
+        let loaded = &*self.named_by_volume(loaded, deadline).await?;
+        let facts = self.facts(loaded, deadline).await?;
+        let resources = render(loaded, &facts)?;
+        Ok(Prepared {
+            wanted: Wanted::of(&resources, facts),
+            engine: Engine {
+                root: self.root.clone(),
+                resources,
+                scope: loaded.scope.clone(),
+                sources: self.sources(loaded, deadline)?,
+                mirror_idle: mirror_idle(loaded),
+                options,
+            },
+        })
+    }
+
+    /// For a run of the generation in force.
+    pub(super) async fn carry_out(&self, run: Prepared, lock: &RunLock) -> Result<Report> {
+        let is_whole = run.engine.options.only.is_empty();
+        let report = run.engine.apply(lock).await?;
+        // On a full disk, the report says more than this failure would.
+        if let Err(cause) = run.wanted.save(&self.root, &report, is_whole) {
+            log::warn!("{cause:#}");
+        }
+        Ok(report)
+    }
+
+    fn note_boot(&self, report: &Report, daemon: bool) {
+        if report.changes.is_empty() {
+            return;
+        }
+        let mut timeline = Timeline::of_this_boot(&self.root);
+        if !timeline.complete {
+            timeline.complete = !daemon && report.status == Status::Done;
+            let added = timeline.add(&self.root, Span::of_run(report, self.born));
+            added.unwrap_or_else(|cause| log::warn!("{cause:#}"));
+        }
+    }
+}

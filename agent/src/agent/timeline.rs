@@ -1,0 +1,88 @@
+//! Where the time of the last boot went.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::memo;
+use crate::engine::report::{Outcome, Report};
+use crate::host::{Root, kernel};
+
+const PATH: &str = "/var/lib/nodeboot/timeline.json";
+const MOST_SPANS: usize = 40;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timeline {
+    boot: String,
+    /// The node has been healthy, so that later work is no part of the boot.
+    pub complete: bool,
+    /// By their start.
+    pub spans: Vec<Span>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Span {
+    pub name: String,
+    /// From the start of the kernel.
+    pub start_millis: u64,
+    pub millis: u64,
+}
+
+impl Span {
+    pub fn new(name: impl ToString, start: Duration, end: Duration) -> Self {
+        Self {
+            name: name.to_string(),
+            start_millis: start.as_millis() as u64,
+            millis: end.saturating_sub(start).as_millis() as u64,
+        }
+    }
+
+    /// A run that has just ended, in a process that began at `born`.
+    pub fn of_run(report: &Report, born: Duration) -> Vec<Self> {
+        let start = kernel::uptime().saturating_sub(Duration::from_millis(report.millis));
+        let tried = report
+            .changes
+            .iter()
+            .filter(|c| c.outcome != Outcome::Skipped);
+        let spans = tried.map(|change| Self {
+            name: change.resource.to_string(),
+            start_millis: start.as_millis() as u64 + change.start_millis,
+            millis: change.millis,
+        });
+        let reading = Self::new("reading the config and the facts", born, start);
+        [reading].into_iter().chain(spans).collect()
+    }
+}
+
+impl Timeline {
+    pub fn read(root: &Root) -> Self {
+        memo::read(root, PATH).ok().flatten().unwrap_or_default()
+    }
+
+    pub fn of_this_boot(root: &Root) -> Self {
+        let (saved, boot) = (Self::read(root), kernel::boot_id());
+        match saved.boot == boot {
+            true => saved,
+            false => Self {
+                boot,
+                ..Self::default()
+            },
+        }
+    }
+
+    /// Adds the spans that are new by name, and saves the longest.
+    pub fn add(mut self, root: &Root, mut spans: Vec<Span>) -> Result<()> {
+        spans.retain(|new| self.spans.iter().all(|old| old.name != new.name));
+        self.spans.sort_by_key(|span| Reverse(span.millis));
+        spans.sort_by_key(|span| Reverse(span.millis));
+        spans.truncate(MOST_SPANS / 2);
+        self.spans.truncate(MOST_SPANS - spans.len());
+        self.spans.extend(spans);
+        self.spans.sort_by_key(|span| span.start_millis);
+        memo::write(root, PATH, &self)
+    }
+}

@@ -1,0 +1,37 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::flags::Globals;
+use super::{Exit, output};
+use crate::config::Problems;
+use crate::config::values::Mode;
+use crate::host::fs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tar.gz to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+}
+
+pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
+    let out = std::path::absolute(&args.out)?;
+    // Writing replaces the name, which must not happen to a device or a link to one.
+    if fs::inspect(&out)?.is_some_and(|found| !found.is_file()) {
+        return Err(Problems::one(format!("--out {} is not a plain file", out.display())).into());
+    }
+    let (archive, files) = globals.inspection().await?.bundle().await?;
+    fs::write(&out, &archive, Mode::PRIVATE)?;
+    let text = format!(
+        "Wrote {}, with {}. Look through it before you share it.\n",
+        out.display(),
+        output::count(files.len(), "file")
+    );
+    output::either(
+        globals.json,
+        &json!({"out": out.display().to_string(), "files": files}),
+        &text,
+    )
+}

@@ -1,0 +1,115 @@
+//! The `daemon` section: how the node looks after itself.
+
+use std::net::SocketAddr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::Span;
+use super::{Findings, NodeConfig, at};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Daemon {
+    /// By default, every node with kubelet runs the daemon.
+    pub enabled: Option<bool>,
+    /// How often the config's locations are asked for a new config.
+    pub poll_interval: Span,
+    pub drift: DriftPolicy,
+    /// How often the whole node is compared with its config.
+    pub drift_interval: Span,
+    /// How often the node's services are asked whether they are well.
+    pub check_interval: Span,
+    /// How long a new generation has to prove healthy, before the node returns to the last good one.
+    pub health_deadline: Span,
+    /// How long it must stay healthy for that.
+    pub healthy_for: Span,
+    /// How many generations are kept, with their downloads.
+    pub generations: u16,
+    /// What a disruptive change waits for. `slot` where nodeboot runs the control plane, else `operator`.
+    pub disruptive: Option<Permission>,
+    /// Whether a reboot that an OS update asks for is such a change.
+    pub reboot: bool,
+    /// Where `/healthz`, `/readyz` and `/metrics` are served.
+    pub listen: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum DriftPolicy {
+    Repair,
+    Report,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Permission {
+    /// The control plane drains the node and lets it go ahead.
+    Slot,
+    /// Nothing.
+    Immediate,
+    /// `nodeboot apply`.
+    Operator,
+}
+
+impl Default for Daemon {
+    fn default() -> Self {
+        Self {
+            enabled: None,
+            poll_interval: Span::seconds(60),
+            drift: DriftPolicy::Repair,
+            drift_interval: Span::seconds(300),
+            check_interval: Span::seconds(10),
+            health_deadline: Span::seconds(300),
+            healthy_for: Span::seconds(30),
+            generations: 5,
+            disruptive: None,
+            reboot: true,
+            listen: ([127, 0, 0, 1], 6446).into(),
+        }
+    }
+}
+
+impl Daemon {
+    pub(super) fn check(&self, config: &NodeConfig, findings: &mut Findings) {
+        let mut refuse = |key: &str, is_wrong: bool, message: &str| {
+            if is_wrong {
+                findings.add(at!["daemon", key], message);
+            }
+        };
+        refuse(
+            "enabled",
+            self.enabled == Some(false) && config.uses_discovery(),
+            "a node with `controlPlane` or `discovery` cannot do without the daemon",
+        );
+        refuse(
+            "healthyFor",
+            self.healthy_for >= self.health_deadline,
+            "must be shorter than `healthDeadline`, or every change would be rolled back",
+        );
+        refuse(
+            "generations",
+            self.generations < 2,
+            "must be at least 2, so that there is one to return to",
+        );
+        refuse(
+            "disruptive",
+            self.disruptive == Some(Permission::Slot) && !config.uses_discovery(),
+            "only a control plane that nodeboot runs grants slots; use `immediate` or `operator`",
+        );
+    }
+}
+
+impl NodeConfig {
+    /// Whether the node gets `nodeboot daemon` as a service.
+    pub fn has_daemon(&self) -> bool {
+        self.uses_discovery() || self.daemon.enabled.unwrap_or(self.runs_kubelet())
+    }
+
+    pub fn permission(&self) -> Permission {
+        (self.daemon.disruptive).unwrap_or(match self.uses_discovery() {
+            true => Permission::Slot,
+            false => Permission::Operator,
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! Which steps between versions Kubernetes and etcd support.
+
+use super::NodeConfig;
+use super::values::Version;
+use super::versions::Program;
+
+/// How many minor releases a kubelet may be behind an API server.
+const KUBELET_LAG: u64 = 3;
+
+/// How many minor releases `later` is ahead of `earlier`. A major release counts as very many.
+fn lead(later: &Version, earlier: &Version) -> i128 {
+    let rank = |(major, minor): (u64, u64)| i128::from(major) * 1000 + i128::from(minor);
+    rank(later.series()) - rank(earlier.series())
+}
+
+/// What keeps data goes up one minor release at a time, and never down.
+pub fn step(name: &str, from: &Version, to: &Version) -> Result<(), String> {
+    match lead(to, from) {
+        0 | 1 => Ok(()),
+        ..0 => Err(format!(
+            "{name} {to} may not read what {from} has stored, so it is not downgraded"
+        )),
+        _ => Err(format!(
+            "{name} cannot go from {from} to {to} at once; upgrade one minor release at a time"
+        )),
+    }
+}
+
+pub fn kubelet(kubelet: &Version, server: &Version) -> Result<(), String> {
+    match lead(server, kubelet) {
+        ..0 => Err(format!(
+            "kubelet {kubelet} would be newer than the API server {server}; upgrade the control plane first"
+        )),
+        lag if lag > KUBELET_LAG.into() => Err(format!(
+            "kubelet {kubelet} would be more than {KUBELET_LAG} minor releases behind the API server {server}"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn step_of(program: Program, from: &NodeConfig, to: &NodeConfig) -> Result<(), String> {
+    match (from.version(program), to.version(program)) {
+        (Some(from), Some(to)) => step(program.key(), from, to),
+        _ => Ok(()),
+    }
+}
+
+pub fn etcd(from: &NodeConfig, to: &NodeConfig) -> Result<(), String> {
+    match from.runs_etcd() && to.runs_etcd() {
+        true => step_of(Program::Etcd, from, to),
+        false => Ok(()),
+    }
+}
+
+/// What one node can tell without asking the cluster.
+pub fn local(from: &NodeConfig, to: &NodeConfig) -> Result<(), String> {
+    if from.control_plane.is_some() && to.control_plane.is_some() {
+        step_of(Program::Kubelet, from, to)?;
+    }
+    etcd(from, to)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_data_moves_up_by_one_minor_release_and_never_down() {
+        let from = Version::new(3, 5, 20);
+        let allowed = [(3, 5, 1), (3, 6, 0), (3, 4, 30), (3, 7, 0), (4, 5, 20)].map(
+            |(major, minor, patch)| step("etcd", &from, &Version::new(major, minor, patch)).is_ok(),
+        );
+        assert_eq!(allowed, [true, true, false, false, false]);
+    }
+
+    #[test]
+    fn kubelet_is_up_to_three_minor_releases_behind_the_server_and_never_ahead() {
+        let server = Version::new(1, 34, 0);
+        let allowed =
+            [30, 31, 34, 35].map(|minor| kubelet(&Version::new(1, minor, 9), &server).is_ok());
+        assert_eq!(allowed, [false, true, true, false]);
+    }
+}

@@ -1,0 +1,223 @@
+//! What the daemon knows of the node. It is saved for `status`, which may come when the daemon is dead.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::agent::history::{Generation, History, Standing};
+use crate::config::daemon::Permission;
+use crate::config::values::Version;
+use crate::host::{Root, saved};
+
+const FILE: &str = "board.json";
+const EVENTS_KEPT: usize = 30;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Board {
+    pub generation: Option<u64>,
+    pub standing: Option<Standing>,
+    pub paused: bool,
+    pub standby: bool,
+    /// The cloud has said that it takes the machine back.
+    pub interrupted: bool,
+    /// What the last health check found. `None` before the first.
+    pub problems: Option<Vec<String>>,
+    /// What differs from the config, and is left so.
+    pub drift: Vec<String>,
+    /// Why the last run failed.
+    pub run_error: Option<String>,
+    /// Why the published config is not taken up.
+    pub config_error: Option<String>,
+    /// Why the published config failed here, for as long as it stays published.
+    pub failure: Option<String>,
+    pub pending: Option<Pending>,
+    /// The newest, oldest first.
+    pub events: Vec<Event>,
+    /// How many there have ever been.
+    pub counts: BTreeMap<Reason, u64>,
+}
+
+/// A disruptive change, from when it is found until it has proved good or bad.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pending {
+    /// What a slot is granted for.
+    pub id: String,
+    pub disruptions: Vec<String>,
+    /// The version of Kubernetes that the node will have.
+    pub kubernetes: Option<Version>,
+    pub permission: Permission,
+    pub waiting_for: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub number: u64,
+    pub at: String,
+    pub reason: Reason,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Reason {
+    CertificatesRenewed,
+    ChangeWaiting,
+    ConfigApplied,
+    ConfigRefused,
+    DriftFound,
+    DriftRepaired,
+    EnteredService,
+    GenerationGood,
+    Interrupted,
+    Rebooting,
+    RolledBack,
+    RunFailed,
+    ServiceRestarted,
+}
+
+impl Reason {
+    pub fn is_warning(self) -> bool {
+        use Reason::*;
+        !matches!(
+            self,
+            CertificatesRenewed
+                | ChangeWaiting
+                | ConfigApplied
+                | EnteredService
+                | GenerationGood
+                | Rebooting
+        )
+    }
+}
+
+/// The one thing most worth knowing about the node.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Phase {
+    Blank,
+    Interrupted,
+    Paused,
+    Failed,
+    Applying,
+    Standby,
+    OnTrial,
+    Degraded,
+    RolledBack,
+    Waiting,
+    Ready,
+}
+
+impl Board {
+    /// It only reports, so a damaged one counts as none.
+    pub fn read(root: &Root) -> Self {
+        let read = saved::path(root, FILE).and_then(|path| saved::read(&path));
+        read.ok().flatten().unwrap_or_default()
+    }
+
+    pub(super) fn save(&self, root: &Root) -> Result<()> {
+        saved::write(&saved::path(root, FILE)?, self)
+    }
+
+    pub(super) fn record(&mut self, reason: Reason, message: String) {
+        *self.counts.entry(reason).or_default() += 1;
+        self.events.push(Event {
+            number: self.counts.values().sum(),
+            at: saved::now(),
+            reason,
+            message,
+        });
+        self.events
+            .drain(..self.events.len().saturating_sub(EVENTS_KEPT));
+    }
+
+    /// Takes in what commands may have changed behind the daemon's back.
+    pub fn catch_up(&mut self, history: &History, paused: bool) {
+        let generation = history.current().map(|current| current.number);
+        if generation != self.generation {
+            self.failure = history.generations.last().and_then(Generation::failure);
+        }
+        self.standing = history.current().map(|current| current.standing.clone());
+        (self.generation, self.paused) = (generation, paused);
+    }
+
+    /// Whether the node is as its generation says, and its services answer.
+    pub fn is_healthy(&self) -> bool {
+        self.problems.as_ref().is_some_and(Vec::is_empty) && self.run_error.is_none()
+    }
+
+    pub fn slot_request(&self) -> Option<&Pending> {
+        self.pending
+            .as_ref()
+            .filter(|pending| pending.permission == Permission::Slot)
+    }
+
+    /// The phase, and why.
+    pub fn phase(&self) -> (Phase, String) {
+        let generation = format!("generation {}", self.generation.unwrap_or_default());
+        let problems = self.problems.as_deref().unwrap_or_default().join("; ");
+        let (phase, why) = match self {
+            Self {
+                interrupted: true, ..
+            } => (
+                Phase::Interrupted,
+                "the cloud is taking the machine back".into(),
+            ),
+            Self { paused: true, .. } => (
+                Phase::Paused,
+                "the daemon changes nothing until `nodeboot resume`".into(),
+            ),
+            Self {
+                run_error: Some(error),
+                ..
+            } => (Phase::Failed, error.clone()),
+            Self {
+                generation: None, ..
+            } => (Phase::Blank, "nothing has been applied".into()),
+            Self {
+                standing: Some(Standing::Applying),
+                ..
+            } => (
+                Phase::Applying,
+                format!("{generation} is not all applied yet"),
+            ),
+            Self { standby: true, .. } => (Phase::Standby, "the instance is in a warm pool".into()),
+            Self {
+                standing: Some(Standing::OnTrial),
+                ..
+            } => match problems.as_str() {
+                "" => (
+                    Phase::OnTrial,
+                    format!("{generation} has yet to prove healthy"),
+                ),
+                _ => (
+                    Phase::OnTrial,
+                    format!("{generation} is not healthy: {problems}"),
+                ),
+            },
+            _ if !problems.is_empty() => (Phase::Degraded, problems),
+            Self {
+                failure: Some(failure),
+                ..
+            } => (Phase::RolledBack, failure.clone()),
+            Self {
+                pending: Some(pending),
+                ..
+            } => (Phase::Waiting, pending.to_string()),
+            _ => (Phase::Ready, format!("{generation} is in force")),
+        };
+        (phase, why)
+    }
+}
+
+impl std::fmt::Display for Pending {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            out,
+            "a change that {} waits for {}",
+            self.disruptions.join(", "),
+            self.waiting_for
+        )
+    }
+}

@@ -1,0 +1,83 @@
+//! Moving pods off a node.
+
+use anyhow::Result;
+use reqwest::StatusCode;
+use serde_json::{Value, json};
+
+use crate::clients::kubernetes::{Kubernetes, text, unless};
+
+const DEFAULT_GRACE_SECONDS: u64 = 30;
+
+pub struct Pod {
+    namespace: String,
+    name: String,
+    pub is_ending: bool,
+    pub grace_seconds: u64,
+}
+
+impl Pod {
+    /// `None` for one that has ended, or that belongs to the node and would only come back.
+    fn of(pod: &Value) -> Option<Self> {
+        let metadata = &pod["metadata"];
+        let mut owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+        let stays = owners.any(|owner| owner["kind"] == "DaemonSet")
+            || !metadata["annotations"]["kubernetes.io/config.mirror"].is_null()
+            || matches!(text(&pod["status"]["phase"]), "Succeeded" | "Failed");
+        (!stays).then(|| Self {
+            namespace: text(&metadata["namespace"]).into(),
+            name: text(&metadata["name"]).into(),
+            is_ending: !metadata["deletionTimestamp"].is_null(),
+            grace_seconds: (pod["spec"]["terminationGracePeriodSeconds"].as_u64())
+                .unwrap_or(DEFAULT_GRACE_SECONDS),
+        })
+    }
+
+    pub fn path(&self) -> [&str; 6] {
+        [
+            "api",
+            "v1",
+            "namespaces",
+            &self.namespace,
+            "pods",
+            &self.name,
+        ]
+    }
+}
+
+/// The pods that must leave `node`.
+pub async fn pods_on(api: &Kubernetes, node: &str) -> Result<Vec<Pod>> {
+    let (selector, mut pods) = (format!("spec.nodeName={node}"), Vec::new());
+    let selector = [("fieldSelector", selector.as_str())];
+    api.visit(&["api", "v1", "pods"], &selector, &mut |pod| {
+        pods.extend(Pod::of(&pod))
+    })
+    .await?;
+    Ok(pods)
+}
+
+/// Asks for each pod's eviction. Says what is still in the way, if anything.
+pub async fn evict_from(api: &Kubernetes, node: &str) -> Result<Option<String>> {
+    let pods = pods_on(api, node).await?;
+    let mut obstacle = pods
+        .first()
+        .map(|pod| format!("the pod {}/{} is ending", pod.namespace, pod.name));
+    for pod @ Pod {
+        namespace, name, ..
+    } in pods.iter().filter(|pod| !pod.is_ending)
+    {
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": namespace, "name": name},
+        });
+        let asked = api
+            .create(&[&pod.path()[..], &["eviction"]].concat(), &eviction)
+            .await;
+        if let Err(cause) = unless(&[StatusCode::NOT_FOUND], asked) {
+            obstacle = Some(format!(
+                "the pod {namespace}/{name} cannot be evicted yet: {cause:#}"
+            ));
+        }
+    }
+    Ok(obstacle)
+}

@@ -1,0 +1,199 @@
+//! `/healthz`, `/readyz` and Prometheus's `/metrics`.
+
+use std::convert::Infallible;
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::listener;
+use super::notice::Notice;
+use super::steward::Steward;
+use crate::pki::Validity;
+
+const CONNECTIONS: usize = 32;
+const LIFETIME: Duration = Duration::from_secs(10);
+const HEADER_LIMIT: usize = 8192;
+
+pub async fn run(steward: &Arc<Steward>) {
+    let (address, mut notice) = (steward.settings().listen, Notice::default());
+    loop {
+        // The node matters more than its metrics, so a port that is taken ends nothing.
+        let bound = TcpListener::bind(address).await;
+        if let Some(socket) = notice
+            .check(bound.with_context(|| format!("cannot listen on {address}; see daemon.listen")))
+        {
+            listener::serve(socket, CONNECTIONS, LIFETIME, |stream| {
+                connection(stream, steward.clone())
+            })
+            .await;
+        }
+        tokio::time::sleep(LIFETIME).await;
+    }
+}
+
+async fn connection(stream: TcpStream, steward: Arc<Steward>) -> Result<()> {
+    let service = hyper::service::service_fn(|request| {
+        let (status, text) = answer(&request, &steward);
+        let mut response = Response::new(Full::<Bytes>::from(text));
+        *response.status_mut() = status;
+        let plain = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+        response.headers_mut().insert("content-type", plain);
+        std::future::ready(Ok::<_, Infallible>(response))
+    });
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).max_buf_size(HEADER_LIMIT);
+    Ok(http.serve_connection(TokioIo::new(stream), service).await?)
+}
+
+/// Only the phase is told, and no message: the port may be open to the network.
+fn answer(request: &Request<Incoming>, steward: &Steward) -> (StatusCode, String) {
+    let board = steward.board.borrow().clone();
+    let phase = format!("{:?}\n", board.phase().0);
+    match request.uri().path() {
+        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+            (StatusCode::METHOD_NOT_ALLOWED, String::new())
+        }
+        "/healthz" => (StatusCode::OK, "ok\n".into()),
+        "/readyz" if board.is_healthy() && !board.standby && !board.interrupted => {
+            (StatusCode::OK, phase)
+        }
+        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, phase),
+        "/metrics" => (StatusCode::OK, metrics(steward)),
+        _ => (StatusCode::NOT_FOUND, String::new()),
+    }
+}
+
+#[derive(Default)]
+struct Exposition(String);
+
+impl Exposition {
+    fn family(&mut self, name: &str, help: &str, label: &str, samples: Vec<(String, u64)>) {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        _ = write!(
+            self.0,
+            "# HELP nodeboot_{name} {help}\n# TYPE nodeboot_{name} {kind}\n"
+        );
+        for (value, number) in samples {
+            let value = value
+                .replace('\\', "\\\\")
+                .replace('"', "\\\"")
+                .replace('\n', "\\n");
+            _ = match label {
+                "" => writeln!(self.0, "nodeboot_{name} {number}"),
+                _ => writeln!(self.0, "nodeboot_{name}{{{label}=\"{value}\"}} {number}"),
+            };
+        }
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, number: impl Into<u64>) {
+        self.family(name, help, "", vec![(String::new(), number.into())]);
+    }
+}
+
+fn metrics(steward: &Steward) -> String {
+    let (board, mut out) = (steward.board.borrow().clone(), Exposition::default());
+    let version = env!("CARGO_PKG_VERSION").to_owned();
+    out.family(
+        "build_info",
+        "The running version.",
+        "version",
+        vec![(version, 1)],
+    );
+    out.family(
+        "phase",
+        "The node's phase.",
+        "phase",
+        vec![(format!("{:?}", board.phase().0), 1)],
+    );
+    out.gauge(
+        "generation",
+        "The generation in force.",
+        board.generation.unwrap_or_default(),
+    );
+    out.gauge(
+        "healthy",
+        "Whether the node's own services are well.",
+        board.is_healthy(),
+    );
+    out.gauge(
+        "config_error",
+        "Whether the published config is unreachable or refused.",
+        board.config_error.is_some(),
+    );
+    out.gauge(
+        "config_failed",
+        "Whether the published config failed on this node.",
+        board.failure.is_some(),
+    );
+    out.gauge(
+        "change_waiting",
+        "Whether a disruptive change is waiting or under way.",
+        board.pending.is_some(),
+    );
+    out.gauge(
+        "drifted_resources",
+        "Resources that differ from the config.",
+        board.drift.len() as u64,
+    );
+    let counts = board
+        .counts
+        .iter()
+        .map(|(reason, count)| (format!("{reason:?}"), *count));
+    out.family(
+        "events_total",
+        "What the daemon has done or found.",
+        "reason",
+        counts.collect(),
+    );
+
+    let watched = steward.watched.borrow().clone();
+    let expiries = watched
+        .iter()
+        .flat_map(|(_, watched)| &watched.certificates)
+        .filter_map(|path| {
+            let validity = Validity::of(&steward.agent.root.text(path).ok()?)?;
+            Some((
+                path.to_string(),
+                validity.end.duration_since(UNIX_EPOCH).ok()?.as_secs(),
+            ))
+        });
+    out.family(
+        "certificate_expiry_timestamp_seconds",
+        "When a certificate ends.",
+        "path",
+        expiries.collect(),
+    );
+    if let Some(node) = &steward.node {
+        out.gauge(
+            "live_members",
+            "Members whose records are current.",
+            node.discovery.live().len() as u64,
+        );
+        if let Some(tally) = node.gate.as_ref().map(|gate| gate.tally()) {
+            let outcomes = vec![
+                ("granted".into(), tally.granted),
+                ("refused".into(), tally.refused),
+            ];
+            out.family(
+                "enrolments_total",
+                "Workers' requests to join by identity.",
+                "outcome",
+                outcomes,
+            );
+        }
+    }
+    out.0
+}

@@ -1,0 +1,118 @@
+//! What the cloud does with the instance: it leaves a warm pool, or is taken back.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use reqwest::StatusCode;
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::board::Reason;
+use super::cluster::drain;
+use super::notice::Notice;
+use super::reporter::{self, INTERRUPTED};
+use super::steward::Steward;
+use crate::clients::kubernetes::unless;
+use crate::cloud::Instance;
+use crate::source::Deadline;
+
+/// A notice may come only 30 s ahead.
+const PAUSE: Duration = Duration::from_secs(2);
+/// What is left of the notice for kubelet to kill pods and to say so.
+const MARGIN: Duration = Duration::from_secs(5);
+
+pub async fn run(steward: &Steward) {
+    // The first look at the node asks the cloud.
+    steward.watched().await;
+    let instance = steward.agent.known_instance().await;
+    steward.update(|board| board.standby = instance.as_ref().is_some_and(|i| i.standby));
+    let Some(instance) = instance else { return };
+    if instance.standby {
+        wait_for_service(steward, &instance).await;
+    }
+    if instance.spot {
+        loop {
+            await_interruption(steward, &instance).await;
+        }
+    }
+}
+
+async fn wait_for_service(steward: &Steward, instance: &Instance) {
+    let mut notice = Notice::default();
+    log::info!("waiting for the instance to leave its warm pool");
+    loop {
+        let asked = instance
+            .provider
+            .instance(steward.agent.session(), Deadline::after(PAUSE))
+            .await;
+        if notice.check(asked).is_some_and(|now| !now.standby) {
+            break;
+        }
+        sleep(PAUSE).await;
+    }
+    steward.agent.forget_instance().await;
+    steward.update(|board| board.standby = false);
+    steward.announce(
+        Reason::EnteredService,
+        "the instance has left its warm pool".into(),
+    );
+    steward.bell.notify_one();
+}
+
+/// Returns when a notice has been withdrawn, as after hibernation.
+async fn await_interruption(steward: &Steward, instance: &Instance) {
+    let (mut notice, mut end, mut is_empty) = (Notice::default(), None, false);
+    loop {
+        match notice.check(
+            instance
+                .provider
+                .interruption(steward.agent.session())
+                .await,
+        ) {
+            Some(Some(left)) if end.is_none() => {
+                end = Some(Instant::now() + left - MARGIN);
+                steward.update(|board| board.interrupted = true);
+                let message =
+                    format!("the cloud takes the machine back within {left:?}; ending its pods");
+                steward.announce(Reason::Interrupted, message);
+            }
+            Some(None) if end.is_some() => {
+                return steward.update(|board| board.interrupted = false);
+            }
+            _ => {}
+        }
+        if let Some(end) = end.filter(|_| !is_empty) {
+            is_empty = notice.check(end_pods(steward, end).await.context("cannot end the pods"))
+                == Some(true);
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+/// Deletes and does not evict, since no disruption budget can keep the machine. Says whether all are gone.
+async fn end_pods(steward: &Steward, end: Instant) -> Result<bool> {
+    let (api, name) = reporter::connect(&steward.agent.root, &steward.watched().await.1)?;
+    let path = ["api", "v1", "nodes", &name];
+    if api
+        .get(&path)
+        .await?
+        .is_some_and(|node| node["spec"]["unschedulable"] != true)
+    {
+        let patch = json!({"metadata": {"annotations": {INTERRUPTED: ""}}, "spec": {"unschedulable": true}});
+        api.merge(&path, &patch).await?;
+    }
+    let pods = drain::pods_on(&api, &name).await?;
+    for pod in pods.iter().filter(|pod| !pod.is_ending) {
+        // Zero would mean deleting it by force, without waiting for it to end.
+        let grace = end
+            .saturating_duration_since(Instant::now())
+            .as_secs()
+            .min(pod.grace_seconds)
+            .max(1);
+        let deleted = api
+            .delete_with(&pod.path(), &json!({"gracePeriodSeconds": grace}))
+            .await;
+        unless(&[StatusCode::NOT_FOUND], deleted)?;
+    }
+    Ok(pods.is_empty())
+}

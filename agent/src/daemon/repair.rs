@@ -1,0 +1,175 @@
+//! Checking the node's health, and restarting a containerd or kubelet that hangs.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::time::sleep;
+
+use super::board::Reason;
+use super::health::{Examiner, Problem};
+use super::notice::Notice;
+use super::steward::Steward;
+use crate::agent::timeline::{Span, Timeline};
+use crate::host::kernel;
+use crate::host::systemd::{Job, Systemd};
+use crate::model::resource::Component;
+use crate::model::watched::{Watched, unit_of};
+use crate::source::Deadline;
+
+/// How many checks in a row a service must miss.
+const STRIKES: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE: Duration = Duration::from_secs(900);
+const RESTART_TIME: Duration = Duration::from_secs(300);
+/// Between checks until the node has been healthy in this boot, so that the waterfall is exact.
+const EAGER_PAUSE: Duration = Duration::from_secs(1);
+const EAGER_CHECKS: u32 = 120;
+
+/// When to restart one service.
+#[derive(Default)]
+struct Patient {
+    strikes: u32,
+    /// The last restart, and the pause that must follow it.
+    last: Option<(Instant, Duration)>,
+}
+
+impl Patient {
+    fn needs_restart(&mut self, is_silent: bool, now: Instant) -> bool {
+        self.strikes = if is_silent {
+            self.strikes.saturating_add(1)
+        } else {
+            0
+        };
+        if self.strikes < STRIKES || self.last.is_some_and(|(at, pause)| now < at + pause) {
+            return false;
+        }
+        let recent = self.last.filter(|(at, _)| now < *at + 2 * LONGEST_PAUSE);
+        let pause = recent.map_or(FIRST_PAUSE, |(_, pause)| LONGEST_PAUSE.min(2 * pause));
+        (self.strikes, self.last) = (0, Some((now, pause)));
+        true
+    }
+}
+
+pub async fn run(steward: &Steward) {
+    let (mut examiner, mut notice) = (Examiner::default(), Notice::default());
+    let mut patients = BTreeMap::<Component, Patient>::new();
+    let mut was_down = Vec::new();
+    for _ in 0..EAGER_CHECKS {
+        let (watched, problems) = check(steward, &mut examiner).await;
+        if Timeline::of_this_boot(&steward.agent.root).complete {
+            break;
+        } else if problems.is_empty() {
+            notice.check(complete_timeline(steward, &watched).await);
+            break;
+        }
+        sleep(EAGER_PAUSE).await;
+    }
+    loop {
+        sleep(steward.settings().check_interval.0).await;
+        notice.check(steward.refresh());
+        let (_, problems) = check(steward, &mut examiner).await;
+        let down = problems.iter().filter_map(|problem| match problem {
+            Problem::Down(unit, _) => Some(unit.clone()),
+            _ => None,
+        });
+        let down = Vec::from_iter(down);
+        // Only once: a unit that will not start is the converge loop's to retry, with its backoff.
+        if down != std::mem::replace(&mut was_down, down.clone()) {
+            steward.bell.notify_one();
+        }
+        // kubelet falls ill when its runtime hangs, so the runtime is the one to restart.
+        let suspects = [Component::Containerd, Component::Kubelet];
+        let is_silent = |it: &Component| {
+            problems
+                .iter()
+                .any(|p| matches!(p, Problem::Silent(silent, _) if silent == it))
+        };
+        let culprit = suspects
+            .into_iter()
+            .find(is_silent)
+            .filter(|_| !steward.keeps_hands_off());
+        for component in suspects {
+            if (patients.entry(component).or_default())
+                .needs_restart(culprit == Some(component), Instant::now())
+            {
+                notice.check(restart(steward, component).await);
+            }
+        }
+    }
+}
+
+/// Examines the node, and puts the result on the board.
+pub async fn check(
+    steward: &Steward,
+    examiner: &mut Examiner,
+) -> (std::sync::Arc<Watched>, Vec<Problem>) {
+    let (_, watched) = steward.watched().await;
+    let site = steward.node.as_ref().and_then(|node| node.site.as_ref());
+    let problems = examiner.problems(&watched, site).await;
+    steward
+        .update(|board| board.problems = Some(problems.iter().map(ToString::to_string).collect()));
+    (watched, problems)
+}
+
+async fn restart(steward: &Steward, component: Component) -> Result<()> {
+    let (unit, deadline) = (unit_of(component), Deadline::after(RESTART_TIME));
+    let _lock = steward.agent.lock(deadline).await?;
+    let message = format!("restarting {unit}, which has not answered {STRIKES} checks in a row");
+    steward.announce(Reason::ServiceRestarted, message);
+    Systemd::connect(deadline)
+        .await?
+        .run(Job::Restart, &unit)
+        .await
+        .map(drop)
+}
+
+async fn complete_timeline(steward: &Steward, watched: &Watched) -> Result<()> {
+    let (now, deadline) = (kernel::uptime(), Deadline::after(RESTART_TIME));
+    let systemd = Systemd::connect(deadline).await?;
+    let mut spans = vec![Span::new("healthy", now, now)];
+    let stages = [
+        "systemd-journald.service",
+        "basic.target",
+        "network-online.target",
+    ];
+    for unit in stages
+        .into_iter()
+        .chain(watched.units.iter().map(|unit| &**unit))
+    {
+        if let Some((began, up)) = systemd.start_times(unit).await? {
+            spans.push(Span::new(format!("unit:{unit}"), began, up));
+        }
+    }
+    let _lock = steward.agent.lock(deadline).await?;
+    let mut timeline = Timeline::of_this_boot(&steward.agent.root);
+    timeline.complete = true;
+    timeline.add(&steward.agent.root, spans)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds at which a service is restarted, when it is checked every ten.
+    fn restarts(seconds: u64, is_silent: impl Fn(u64) -> bool) -> Vec<u64> {
+        let (start, mut patient) = (Instant::now(), Patient::default());
+        let restarts = |second: &u64| {
+            patient.needs_restart(is_silent(*second), start + Duration::from_secs(*second))
+        };
+        (0..seconds).step_by(10).filter(restarts).collect()
+    }
+
+    #[test]
+    fn a_service_that_stays_silent_is_restarted_ever_more_seldom() {
+        assert_eq!(
+            restarts(3000, |_| true),
+            [20, 50, 110, 230, 470, 950, 1850, 2750]
+        );
+    }
+
+    #[test]
+    fn a_service_that_is_only_slow_now_and_then_is_left_alone() {
+        assert_eq!(restarts(3000, |second| second % 30 != 0), [0; 0]);
+    }
+}

@@ -1,0 +1,180 @@
+//! Looking at a node, running or dead, without changing it: `status`, `doctor` and `bundle`.
+
+pub mod bundle;
+pub mod doctor;
+mod redact;
+pub mod status;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use caps::Capability;
+use serde_json::Value;
+
+use crate::agent::history::{History, Standing};
+use crate::agent::runs::Survey;
+use crate::agent::{Agent, boot, loading};
+use crate::clients::kubernetes::text;
+use crate::config::saved::Loaded;
+use crate::daemon::Node;
+use crate::daemon::board::Board;
+use crate::daemon::health::{Examiner, Problem};
+use crate::engine::LAST_RUN;
+use crate::host::capabilities;
+use crate::host::systemd::{Activity, UnitState};
+use crate::model::agent::DAEMON;
+use crate::model::watched::Watched;
+use crate::source::Deadline;
+use crate::source::trust::Pinned;
+
+/// The limit on each thing that is asked of another machine.
+const PATIENCE: Duration = Duration::from_secs(5);
+const SURVEY_TIME: Duration = Duration::from_secs(30);
+
+/// All that can be learned from the node itself. What cannot be is noted, and fails nothing.
+pub struct Inspection {
+    agent: Agent,
+    /// From `--config`.
+    given: Vec<Pinned>,
+    history: History,
+    /// The daemon's, brought up to date.
+    board: Board,
+    last_run: Value,
+    loaded: Option<Loaded>,
+    survey: Option<Survey>,
+    units: Vec<UnitState>,
+    problems: Vec<Problem>,
+    node: Option<Node>,
+    /// What could not be looked at, and why.
+    gaps: Vec<String>,
+}
+
+impl Inspection {
+    /// `given` is the config to go by if the node has kept none.
+    pub async fn of(agent: Agent, given: Vec<Pinned>) -> Result<Self> {
+        let root = agent.root.clone();
+        if root.is_live() {
+            capabilities::require(&[Capability::CAP_DAC_OVERRIDE], "to read the node's state")?;
+        }
+        anyhow::ensure!(root.follow("/")?.is_dir(), "there is no folder at --root");
+        let last_run = root.read(LAST_RUN).ok().flatten().unwrap_or_default();
+        let mut this = Self {
+            board: Board::read(&root),
+            last_run: serde_json::from_slice(&last_run).unwrap_or_default(),
+            history: History::default(),
+            loaded: None,
+            survey: None,
+            units: Vec::new(),
+            problems: Vec::new(),
+            node: None,
+            gaps: Vec::new(),
+            agent,
+            given,
+        };
+        this.history = this.noted(this.agent.history()).unwrap_or_default();
+        if this.history.current().is_some() || !this.given.is_empty() {
+            let loaded = this.load().await;
+            this.loaded = this.noted(loaded);
+        }
+        if let Some(loaded) = &this.loaded {
+            let survey = this
+                .agent
+                .survey(loaded, Deadline::after(SURVEY_TIME))
+                .await;
+            this.survey = this.noted(survey);
+        }
+        if root.is_live() {
+            this.examine().await;
+        }
+        this.update_board();
+        Ok(this)
+    }
+
+    fn noted<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome
+            .map_err(|cause| self.gaps.push(format!("{cause:#}")))
+            .ok()
+    }
+
+    async fn load(&self) -> Result<Loaded> {
+        let deadline = Deadline::after(PATIENCE);
+        let mut loaded = match self.agent.in_force() {
+            Err(_) if !self.given.is_empty() => {
+                loading::load(&self.agent, &self.given, deadline).await?
+            }
+            in_force => in_force?,
+        };
+        loading::resolve(&self.agent, &mut loaded, deadline).await?;
+        Ok(loaded)
+    }
+
+    async fn examine(&mut self) {
+        if self
+            .loaded
+            .as_ref()
+            .is_some_and(|loaded| loaded.config.uses_discovery())
+        {
+            self.node = Node::load(self.agent.clone()).ok();
+        }
+        let Some(survey) = &self.survey else { return };
+        let (mut examiner, site) = (
+            Examiner::default(),
+            self.node.as_ref().and_then(|node| node.site.as_ref()),
+        );
+        self.units = examiner.states(&survey.watched).await.unwrap_or_default();
+        self.problems = examiner.problems(&survey.watched, site).await;
+        self.board.problems = Some(self.problems.iter().map(ToString::to_string).collect());
+    }
+
+    fn watched(&self) -> Option<&Watched> {
+        Some(&self.survey.as_ref()?.watched)
+    }
+
+    fn has_live_daemon(&self) -> bool {
+        self.units
+            .iter()
+            .any(|unit| unit.name == DAEMON && unit.activity == Activity::Active)
+    }
+
+    fn update_board(&mut self) {
+        self.board
+            .catch_up(&self.history, self.agent.paused().is_some());
+        if let Some(survey) = &self.survey {
+            self.board.drift = survey
+                .causes
+                .drift
+                .iter()
+                .map(ToString::to_string)
+                .collect();
+        }
+        self.board.standby |= self
+            .agent
+            .saved_instance()
+            .is_some_and(|instance| instance.standby);
+        let is_unfinished = self
+            .history
+            .current()
+            .is_none_or(|current| current.standing == Standing::Applying);
+        if self.has_live_daemon() && !is_unfinished {
+            return;
+        }
+        let is_ours = self
+            .history
+            .current()
+            .is_none_or(|current| serde_json::json!(current.scope) == self.last_run["config"]);
+        let errors = self.last_run["report"]["errors"]
+            .as_array()
+            .filter(|_| is_ours);
+        let errors = errors
+            .into_iter()
+            .flatten()
+            .map(|error| match error["resource"].as_str() {
+                Some(resource) => format!("{resource}: {}", text(&error["message"])),
+                None => text(&error["message"]).into(),
+            });
+        let errors = Vec::from_iter(errors);
+        let at_boot = boot::last_failure(&self.agent.root).filter(|_| is_unfinished);
+        let found = at_boot.or((!errors.is_empty()).then(|| errors.join("; ")));
+        self.board.run_error = found.or(self.board.run_error.take());
+    }
+}

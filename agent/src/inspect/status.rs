@@ -1,0 +1,193 @@
+//! What `status` tells. This is also its JSON.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::{Inspection, PATIENCE};
+use crate::agent::history::Standing;
+use crate::agent::pause::Pause;
+use crate::agent::timeline::{Span, Timeline};
+use crate::daemon::board::{Event, Pending, Phase};
+use crate::daemon::etcd::operator::{self, Overview};
+use crate::facts::roster::Addresses;
+use crate::host::enablement::UnitFiles;
+use crate::host::saved;
+use crate::pki::Validity;
+use crate::source::Deadline;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub phase: Phase,
+    pub reason: String,
+    pub generation: Option<u64>,
+    pub generations: Vec<Generation>,
+    pub paused: Option<Pause>,
+    pub pending: Option<Pending>,
+    pub config_error: Option<String>,
+    pub problems: Vec<String>,
+    pub drift: Vec<String>,
+    pub units: Vec<Unit>,
+    pub certificates: Vec<Certificate>,
+    pub roster: Addresses,
+    pub etcd: Option<Overview>,
+    pub events: Vec<Event>,
+    pub waterfall: Vec<Span>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Generation {
+    pub number: u64,
+    pub applied: String,
+    pub config: Vec<String>,
+    pub standing: &'static str,
+    /// Why it was rejected.
+    pub reason: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Unit {
+    pub name: String,
+    /// On a machine that is off, only whether it is enabled.
+    pub state: String,
+}
+
+#[derive(Serialize)]
+pub struct Certificate {
+    pub path: String,
+    pub subject: String,
+    pub expires: String,
+}
+
+impl Inspection {
+    pub async fn status(&self) -> Status {
+        let (root, board) = (&self.agent.root, self.board.clone());
+        let generation = |generation: &crate::agent::history::Generation| {
+            let (standing, reason) = match &generation.standing {
+                Standing::Applying => ("unfinished", None),
+                Standing::OnTrial => ("unproven", None),
+                Standing::Good => ("good", None),
+                Standing::Rejected(reason) => ("rejected", Some(reason.clone())),
+            };
+            Generation {
+                number: generation.number,
+                applied: generation.applied.clone(),
+                config: generation.scope.0.clone(),
+                standing,
+                reason,
+            }
+        };
+        let certificates = self
+            .certificates()
+            .into_iter()
+            .filter_map(|(path, validity)| {
+                let Validity { subject, end, .. } = validity?;
+                Some(Certificate {
+                    path,
+                    subject,
+                    expires: saved::time(end),
+                })
+            });
+        let (phase, reason) = board.phase();
+        Status {
+            phase,
+            reason,
+            generation: board.generation,
+            generations: self.history.generations.iter().map(generation).collect(),
+            paused: self.agent.paused(),
+            pending: board.pending,
+            config_error: board.config_error,
+            problems: board.problems.unwrap_or_default(),
+            drift: board.drift,
+            units: self.unit_states(),
+            certificates: certificates.collect(),
+            roster: saved::roster(root).unwrap_or_default().members,
+            etcd: self.etcd().await,
+            events: board.events,
+            waterfall: Timeline::read(root).spans,
+            warnings: self
+                .gaps
+                .iter()
+                .cloned()
+                .chain(self.clock_trouble(SystemTime::now()))
+                .collect(),
+        }
+    }
+
+    fn unit_states(&self) -> Vec<Unit> {
+        if self.agent.root.is_live() {
+            let unit = |unit: &crate::host::systemd::UnitState| Unit {
+                name: unit.name.clone(),
+                state: unit.description.clone(),
+            };
+            return self.units.iter().map(unit).collect();
+        }
+        let files = UnitFiles {
+            root: &self.agent.root,
+            planned: &|_| None,
+        };
+        let names = self
+            .watched()
+            .into_iter()
+            .flat_map(|watched| &watched.units);
+        let units = names.map(|name| {
+            let is_enabled = files
+                .existing_links(name)
+                .is_ok_and(|links| !links.is_empty());
+            let state = if is_enabled { "enabled" } else { "not enabled" };
+            Unit {
+                name: name.to_string(),
+                state: state.into(),
+            }
+        });
+        units.collect()
+    }
+
+    /// Those that exist, with `None` for one that cannot be read.
+    pub(super) fn certificates(&self) -> Vec<(String, Option<Validity>)> {
+        let paths = self
+            .watched()
+            .into_iter()
+            .flat_map(|watched| &watched.certificates);
+        let read = paths.filter_map(|path| {
+            let bytes = self.agent.root.read(path).ok()??;
+            Some((
+                path.to_string(),
+                Validity::of(&String::from_utf8_lossy(&bytes)),
+            ))
+        });
+        read.collect()
+    }
+
+    pub(super) async fn etcd(&self) -> Option<Overview> {
+        let node = self.node.as_ref()?;
+        let site = node.site.as_ref()?;
+        let ask = async {
+            _ = node.discovery.round(&mut None).await;
+            operator::overview(site).await
+        };
+        Deadline::after(3 * PATIENCE)
+            .bound("", ask)
+            .await
+            .ok()?
+            .ok()
+    }
+
+    /// What the node's own files say against the clock.
+    pub(super) fn clock_trouble(&self, now: SystemTime) -> Option<String> {
+        let shown = saved::time(now);
+        let mut certificates = self.certificates().into_iter();
+        let early =
+            certificates.find(|(_, validity)| validity.as_ref().is_some_and(|v| v.start > now));
+        let evidence = match early {
+            Some((path, _)) => format!("{path} is not valid yet"),
+            None if shown.as_str() < "2025" => "that is before nodeboot was written".into(),
+            None => return None,
+        };
+        Some(format!(
+            "the clock is wrong: it says {shown}, and {evidence}"
+        ))
+    }
+}

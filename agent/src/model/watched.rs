@@ -1,0 +1,148 @@
+//! What the daemon and `doctor` keep an eye on, as read from a node's resources.
+
+use serde_json::Value;
+
+use super::resource::{Component, Kind, Need, Resource, ResourceId, Spec};
+use super::{Resources, containerd, join, kubelet};
+use crate::config::values::{AbsolutePath, UnitName};
+use crate::config::{NodeConfig, yaml};
+use crate::facts::Facts;
+
+/// The annotation that tells one version of a static pod from the next.
+pub const REVISION: &str = "nodeboot/revision";
+const KUBELET_HEALTH_PORT: u16 = 10248;
+pub const KUBELET_SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+
+#[derive(Debug, Default)]
+pub struct Watched {
+    /// Those that should be running.
+    pub units: Vec<UnitName>,
+    pub runtime_socket: Option<AbsolutePath>,
+    pub kubelet: Option<Kubelet>,
+    pub static_pods: Vec<StaticPod>,
+    /// Not all of them need exist.
+    pub certificates: Vec<AbsolutePath>,
+}
+
+#[derive(Debug)]
+pub struct Kubelet {
+    pub node: Option<String>,
+    pub health_url: Option<String>,
+    pub kubeconfig: Option<String>,
+    pub bootstrap_kubeconfig: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct StaticPod {
+    pub name: String,
+    pub revision: String,
+    pub health_url: String,
+}
+
+impl Watched {
+    pub fn of(config: &NodeConfig, facts: &Facts, resources: &Resources) -> Self {
+        let mut watched = Self::default();
+        for resource in resources.iter() {
+            match &resource.spec {
+                Spec::Unit(unit)
+                    if unit.running == Some(true)
+                        && unit.need == Need::Required
+                        && !unit.name.is_template() =>
+                {
+                    watched.units.push(unit.name.clone())
+                }
+                Spec::Entry(entry) if entry.path.as_str().starts_with(kubelet::MANIFESTS) => {
+                    watched.static_pods.extend(static_pod(resource))
+                }
+                _ => {}
+            }
+            let is_certificate = resource.id.kind == Kind::Certificate
+                || resource.id.name.contains("/kubernetes/") && resource.id.name.ends_with(".crt");
+            let path = resource.spec.location().filter(|_| is_certificate);
+            watched.certificates.extend(path.cloned());
+        }
+        if config.runs_containerd() && watched.runs(Component::Containerd) {
+            watched.runtime_socket = Some(containerd::socket(config));
+        }
+        if watched.runs(Component::Kubelet) {
+            watched.kubelet = kubelet(config, facts, resources);
+            (watched.certificates).extend(
+                [join::CLIENT_CERTIFICATE, KUBELET_SERVING_CERTIFICATE].map(AbsolutePath::known),
+            );
+        }
+        watched
+    }
+
+    pub fn runs(&self, component: Component) -> bool {
+        self.units.iter().any(|unit| **unit == unit_of(component))
+    }
+}
+
+pub fn unit_of(component: Component) -> String {
+    format!("{}.service", component.name())
+}
+
+fn document(resource: &Resource) -> Option<Value> {
+    let Spec::Entry(entry) = &resource.spec else {
+        return None;
+    };
+    let mut documents = yaml::documents(entry.content.bytes()?.to_vec()).ok()?;
+    Some(documents.pop()?.1)
+}
+
+fn kubelet(config: &NodeConfig, facts: &Facts, resources: &Resources) -> Option<Kubelet> {
+    let unit = ResourceId::new(Kind::Unit, unit_of(Component::Kubelet));
+    let Spec::Unit(unit) = &resources[resources.position(&unit)?].spec else {
+        return None;
+    };
+    let arguments = &unit.check.as_ref()?.arguments;
+    let flag = |name: &str| {
+        let mut pairs = arguments
+            .iter()
+            .rev()
+            .filter_map(|word| word.split_once('='));
+        let (_, value) = pairs.find(|(key, _)| key.strip_prefix("--") == Some(name))?;
+        Some(value.to_owned())
+    };
+    let file = flag("config").and_then(|path| resources.at(&path.parse().ok()?));
+    let settings = file.and_then(document).unwrap_or_default();
+    let port = (flag("healthz-port").and_then(|port| port.parse().ok()))
+        .or(settings["healthzPort"].as_u64())
+        .unwrap_or(KUBELET_HEALTH_PORT.into());
+    let address = flag("healthz-bind-address");
+    let address = address
+        .as_deref()
+        .or(settings["healthzBindAddress"].as_str());
+    let host = match address.unwrap_or("0.0.0.0") {
+        "0.0.0.0" | "::" | "" => "127.0.0.1".into(),
+        ipv6 if ipv6.contains(':') => format!("[{ipv6}]"),
+        ipv4 => ipv4.to_owned(),
+    };
+    let named = kubelet::node_name(config, facts).ok().flatten();
+    Some(Kubelet {
+        node: flag("hostname-override").or(named.map(|name| name.to_string())),
+        health_url: (port > 0).then(|| format!("http://{host}:{port}/healthz")),
+        kubeconfig: flag("kubeconfig"),
+        bootstrap_kubeconfig: flag("bootstrap-kubeconfig"),
+    })
+}
+
+/// Only nodeboot's own pods have a revision.
+fn static_pod(resource: &Resource) -> Option<StaticPod> {
+    let pod = document(resource)?;
+    let probe = &pod["spec"]["containers"][0]["livenessProbe"]["httpGet"];
+    let (scheme, port) = (
+        probe["scheme"].as_str().unwrap_or("http"),
+        probe["port"].as_u64()?,
+    );
+    Some(StaticPod {
+        name: pod["metadata"]["name"].as_str()?.into(),
+        revision: pod["metadata"]["annotations"][REVISION].as_str()?.into(),
+        // The rest of etcd is not this node's health.
+        health_url: format!(
+            "{}://127.0.0.1:{port}{}?exclude=etcd",
+            scheme.to_lowercase(),
+            probe["path"].as_str()?
+        ),
+    })
+}

@@ -1,0 +1,205 @@
+//! Generations, `rollback`, `pause` and `reset`, on a tree.
+
+use crate::support::{HEADER, Node, Server, sha256};
+
+fn motd(text: &str) -> String {
+    format!("files: [{{path: /etc/motd, content: {text}}}]\n")
+}
+
+fn standings(node: &Node) -> Vec<String> {
+    let status = node.run("status --json").exits(0).json();
+    let describe =
+        |g: &serde_json::Value| format!("{} {}", g["number"], g["standing"].as_str().unwrap());
+    status["generations"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(describe)
+        .collect()
+}
+
+fn tool(server: &Server, version: &str) -> String {
+    format!(
+        "assets: [{}]\n",
+        server.asset("tool", version, "install: {path: /bin/tool}")
+    )
+}
+
+#[test]
+fn a_rollback_gives_the_earlier_tree_without_any_server() {
+    let (node, server) = (Node::new(), Server::http());
+    node.apply(&(tool(&server, "old") + &motd("one")));
+    let before = node.tree();
+    node.apply(&(tool(&server, "new") + "files: [{path: /etc/extra, content: x}]"));
+    let requests = server.requests().len();
+    let report = node.run("rollback --json").exits(0).json();
+    assert_eq!([&report["from"], &report["generation"]], [2, 1]);
+    assert_eq!((node.tree(), server.requests().len()), (before, requests));
+    assert_eq!(standings(&node), ["1 good", "2 rejected"]);
+    node.run("status")
+        .says("RolledBack: generation 2 was rolled back: an operator asked");
+    node.run("rollback")
+        .exits(1)
+        .says("no good generation before 1");
+}
+
+#[test]
+fn a_rollback_removes_what_another_location_added() {
+    let node = Node::new();
+    node.apply(&motd("one"));
+    let before = node.tree();
+    node.save(
+        "other.yaml",
+        format!("{HEADER}files: [{{path: /etc/motd, content: two}}, {{path: /b, content: b}}]"),
+    );
+    node.run("apply --config other.yaml").exits(0);
+    node.run("rollback").exits(0);
+    assert_eq!(node.tree(), before);
+}
+
+#[test]
+fn a_rollback_passes_over_a_config_that_failed() {
+    let (node, server) = (Node::new(), Server::http());
+    node.apply(&motd("one"));
+    let missing = format!(
+        "assets: [{{name: a, urls: ['{}'], sha256: {}, install: {{path: /a}}}}]\n",
+        server.url("/none"),
+        sha256(b"")
+    );
+    node.configure(&(missing + &motd("two")))
+        .run("apply")
+        .exits(1);
+    node.run("status").says("Failed: asset:a");
+    node.apply(&motd("three"));
+    assert_eq!(standings(&node), ["1 good", "2 unfinished", "3 good"]);
+    node.run("rollback").exits(0);
+    assert_eq!(node.read("/etc/motd"), "one");
+}
+
+#[test]
+fn only_a_whole_run_of_a_different_config_is_a_generation() {
+    let node = Node::new();
+    node.run("rollback")
+        .exits(1)
+        .says("nothing has been applied");
+    assert!(node.whole_tree().is_empty());
+    node.apply(&motd("one"));
+    node.apply(&format!("# a comment\n{}", motd("one")));
+    node.configure(&motd("two"))
+        .run("apply --only file")
+        .exits(0);
+    node.configure("nonsense: 1").run("apply").exits(2);
+    assert_eq!(standings(&node), ["1 good"]);
+}
+
+#[test]
+fn a_config_beside_the_daemons_is_no_generation() {
+    let node = Node::new();
+    node.apply("daemon: {enabled: true}");
+    node.save("motd.yaml", format!("{HEADER}{}", motd("hello")));
+    node.run("apply --config motd.yaml").exits(0);
+    assert_eq!(standings(&node), ["1 good"]);
+}
+
+#[test]
+fn old_generations_go_with_the_downloads_that_only_they_had() {
+    let (node, server) = (Node::new(), Server::http());
+    let versions = ["a", "b", "a", "c", "d"];
+    for version in versions {
+        node.apply(&(tool(&server, version) + "daemon: {generations: 3}"));
+    }
+    assert_eq!(standings(&node), ["3 good", "4 good", "5 good"]);
+    assert!(!node.has("/var/lib/nodeboot/generations/2.json"));
+    let cached = versions.map(|version| {
+        node.has(&format!(
+            "/var/cache/nodeboot/sha256/{}",
+            sha256(version.as_bytes())
+        ))
+    });
+    assert_eq!(cached, [true, false, true, true, true]);
+}
+
+#[test]
+fn a_config_with_secrets_is_kept_to_return_to_only_for_the_daemon() {
+    let secret = "files: [{path: /a, content: hunter2hunter2, sensitive: true}]\n";
+    let node = Node::new();
+    node.apply(secret);
+    node.apply(&motd("two"));
+    node.run("rollback").exits(1).says("kept no copy");
+    node.apply(&format!("{secret}daemon: {{enabled: true}}"));
+    node.apply("daemon: {enabled: true}");
+    node.run("rollback").exits(0).never_says("hunter2");
+    assert_eq!(node.tree()["/a"], "file 0600\nhunter2hunter2");
+}
+
+#[test]
+fn plan_calls_a_new_kubelet_disruptive_but_not_a_first_one_or_a_setting() {
+    let (node, server) = (Node::new(), Server::http());
+    let config = |version, text| {
+        let kubelet = server.asset("kubelet", version, "install: {path: /bin/kubelet}");
+        format!("assets: [{kubelet}]\n{}", motd(text))
+    };
+    let disruptions = |config: &str| {
+        node.configure(config).run("plan --json").exits(0).json()["disruptions"].to_string()
+    };
+    assert_eq!(disruptions(&config("old", "one")), "[]");
+    node.run("apply").exits(0);
+    assert_eq!(disruptions(&config("old", "two")), "[]");
+    assert_eq!(
+        disruptions(&config("new", "one")),
+        r#"["replaces the binary of kubelet"]"#
+    );
+    node.run("plan")
+        .says("disruptive: it replaces the binary of kubelet");
+}
+
+#[test]
+fn a_pause_lasts_until_resume_or_its_time() {
+    let node = Node::new();
+    node.apply(&motd("one"));
+    let phase = || node.run("status --json").json()["phase"].clone();
+    node.run("pause").exits(0);
+    assert_eq!(phase(), "paused");
+    node.run("resume").exits(0).says("Resumed");
+    assert_eq!(phase(), "ready");
+    node.run("pause --for 1ns").exits(0);
+    assert_eq!(phase(), "ready");
+}
+
+#[test]
+fn reset_needs_confirmation_and_then_gives_the_machine_back() {
+    let (node, server) = (Node::new(), Server::http());
+    node.put("/etc/motd", "theirs");
+    node.put("/var/lib/etcd/member/db", "data");
+    let before = node.tree();
+    let kubelet = server.asset("kubelet", "k", "install: {path: /bin/kubelet}");
+    node.apply(&format!("assets: [{kubelet}]\n{}", motd("ours")));
+    node.save(
+        "other.yaml",
+        format!("{HEADER}files: [{{path: /opt/b, content: b}}]"),
+    );
+    node.run("apply --config other.yaml").exits(0);
+    node.run("reset").exits(2).says("--yes");
+    assert!(node.has("/bin/kubelet"));
+    for _ in 0..2 {
+        node.run("reset --yes").exits(0);
+        assert_eq!(node.tree(), before);
+        assert!(!node.has("/var/lib/nodeboot") && !node.has("/var/cache/nodeboot"));
+    }
+}
+
+#[test]
+fn settings_under_which_the_daemon_cannot_work_are_refused() {
+    for (daemon, words) in [
+        ("{healthyFor: 5m}", "shorter than `healthDeadline`"),
+        ("{generations: 1}", "at least 2"),
+        ("{disruptive: slot}", "grants slots"),
+        ("{listen: nowhere}", "daemon.listen"),
+    ] {
+        Node::new()
+            .configure(&format!("daemon: {daemon}"))
+            .run("validate")
+            .exits(2)
+            .says(words);
+    }
+}

@@ -1,0 +1,25 @@
+//! The daemon looks after its node.
+
+pub mod certificates;
+mod doctor;
+mod drift;
+pub mod lifecycle;
+mod rollback;
+pub mod upgrade;
+
+use anyhow::Result;
+
+use crate::cluster::Fleet;
+use crate::lab::Lab;
+
+pub fn drift(lab: &Lab) -> Result<()> {
+    drift::run(&Fleet::usual(lab)?)
+}
+
+pub fn rollback(lab: &Lab) -> Result<()> {
+    rollback::run(&Fleet::usual(lab)?)
+}
+
+pub fn doctor(lab: &Lab) -> Result<()> {
+    doctor::run(&Fleet::usual(lab)?)
+}

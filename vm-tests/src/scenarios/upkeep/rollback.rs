@@ -1,0 +1,126 @@
+//! A node returns to its last good generation by itself, and only when the fault is its own.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::cluster::Fleet;
+use crate::cluster::fleet::PUBLISHED;
+use crate::delivery::wait_until_applied;
+use crate::files;
+use crate::guest::Guest;
+use crate::wait::wait_for;
+
+const SETTINGS: &str = "/var/lib/kubelet/config.yaml";
+
+pub fn run(fleet: &Fleet) -> Result<()> {
+    let (lab, worker) = (fleet.lab, &fleet.workers[0]);
+    let (good, settings) = (worker.generation()?, worker.read(SETTINGS)?);
+    // The member is to stay as it is, so that the worker has a cluster to be Ready in.
+    fleet.member.run("nodeboot pause")?;
+
+    lab.step(
+        "a config that breaks kubelet is published, and the mirror goes down",
+        || {
+            fleet.publish(&hasty(
+                json!({"kubelet": {"config": {"cpuManagerPolicy": "nonsense"}}}),
+            ))?;
+            worker.wait_for(
+                "the worker has taken it up",
+                60,
+                &format!("grep nonsense {SETTINGS}"),
+            )?;
+            lab.mirror.take_down()
+        },
+    )?;
+    lab.step(
+        "the node is Ready again on the old generation, and says why",
+        || {
+            expect_rolled_back(worker, good, "kubelet.service")?;
+            ensure!(
+                worker.read(SETTINGS)? == settings,
+                "kubelet's config is not the old one"
+            );
+            fleet.kubectl.run_pod("after", worker, "true")?;
+            fleet.kubectl.wait_until_ready(worker)?;
+            fleet.expect_described(worker, &["Warning", "RolledBack", "kubelet.service"])?;
+            fleet.expect_described(worker, &["NodebootHealthy", "False", "RolledBack"])
+        },
+    )?;
+    lab.step(
+        "the bad config is not tried again, not even by a reboot",
+        || {
+            lab.mirror.bring_up()?;
+            worker.reboot()?;
+            wait_until_applied(worker)?;
+            wait_for_polls(fleet, worker)?;
+            let status = expect_rolled_back(worker, good, "kubelet.service")?;
+            ensure!(
+                status["generations"]
+                    .as_array()
+                    .is_some_and(|all| all.len() == 2),
+                "{}",
+                status["generations"]
+            );
+            ensure!(
+                worker.starts("kubelet.service")? == 1,
+                "kubelet was restarted"
+            );
+            fleet.kubectl.wait_until_ready(worker)
+        },
+    )?;
+    let next = lab.step(
+        "a good config proves good while the API is out of reach",
+        || {
+            fleet.member.partition()?;
+            fleet.publish(&hasty(json!({"kubelet": {"config": {"maxPods": 50}}})))?;
+            let next = worker.wait_for_generation_after(good)?;
+            fleet.member.heal().map(|()| next)
+        },
+    )?;
+    lab.step("a new nodeboot that does not run is replaced by the old one", || {
+        let broken = lab.mirror.publish("/broken", "#!/bin/sh\necho this build is broken; exit 1\n")?;
+        let sha256 = files::sha256(lab.mirror.published("/broken"))?;
+        let asset = json!({"name": "nodeboot", "urls": [broken], "sha256": sha256, "install": {"path": "/usr/local/bin/nodeboot", "mode": "0755"}});
+        fleet.publish(&hasty(json!({"assets": [asset], "daemon": {"disruptive": "immediate"}})))?;
+        worker.wait_for("the worker has taken it up", 90, "grep -x '.*this build is broken; exit 1' /usr/local/bin/nodeboot")?;
+        expect_rolled_back(worker, next, "this build is broken")
+    })?;
+    lab.step(
+        "`rollback` goes back by hand, and the daemon leaves it so",
+        || {
+            worker.run("nodeboot rollback")?;
+            wait_for_polls(fleet, worker)?;
+            ensure!((worker.generation()?, worker.read(SETTINGS)?) == (good, settings));
+            Ok(())
+        },
+    )
+}
+
+/// With a deadline that a scenario can wait for.
+fn hasty(mut sections: Value) -> Value {
+    sections["daemon"]["healthDeadline"] = json!("30s");
+    sections
+}
+
+fn expect_rolled_back(worker: &Guest, generation: u64, cause: &str) -> Result<Value> {
+    let status = worker.wait_for_phase("rolledBack")?;
+    let reason = &status["reason"];
+    ensure!(
+        status["generation"] == generation && reason.to_string().contains(cause),
+        "{reason}"
+    );
+    Ok(status)
+}
+
+fn wait_for_polls(fleet: &Fleet, worker: &Guest) -> Result<()> {
+    let mirror = &fleet.lab.mirror;
+    mirror.take_requests();
+    wait_for("the worker has polled three times", 90, || {
+        let polls = mirror
+            .requests()
+            .into_iter()
+            .filter(|r| r.path == PUBLISHED && r.client == worker.address().v4());
+        ensure!(polls.count() >= 3);
+        Ok(())
+    })
+}

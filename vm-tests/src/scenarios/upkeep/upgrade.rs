@@ -1,0 +1,193 @@
+//! One config change rolls a new Kubernetes and etcd through a cluster that is in use.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::cluster::fleet::{Fleet, Layout};
+use crate::lab::Lab;
+use crate::payload::{Containerd, Image, KUBERNETES};
+use crate::process::Run;
+use crate::wait::{in_parallel, wait_for};
+
+const OLD: &str = "1.33.4";
+const REPLICAS: usize = 3;
+const BUDGET: usize = 2;
+const SLOT: &str = "node-restriction.kubernetes.io/nodeboot-slot";
+
+pub fn run(lab: &Lab) -> Result<()> {
+    lab.payload.kubernetes(OLD)?;
+    let both = [Image::control_plane(OLD), Image::control_plane(KUBERNETES)].concat();
+    let layout = Layout {
+        workers: 2,
+        shared: json!({"versions": {"kubernetes": OLD}}),
+        member: json!({"images": lab.payload.images(&both)?}),
+    };
+    let fleet = Fleet::start(lab, layout)?;
+    let (member, worker) = (&fleet.member, &fleet.workers[0]);
+    lab.step("a Deployment with a disruption budget runs", || {
+        deploy(&fleet)
+    })?;
+    lab.step("a node cannot grant itself a slot", || {
+        let mut label = lab.payload.kubernetes(KUBERNETES).and_then(|bin| worker.upload(&bin.join("kubectl"), "/root/kubectl"))
+            .and_then(|()| worker.command(&format!("/root/kubectl --kubeconfig /etc/kubernetes/kubelet.conf label node w1 {SLOT}=granted.x")))?;
+        let refusal = label.run().err().context("the API server let it")?;
+        ensure!(format!("{refusal:#}").contains("not allowed to modify labels"), "{refusal:#}");
+        Ok(())
+    })?;
+
+    let etcd = lab.payload.runtime(Containerd::V2)?.etcd;
+    lab.step(
+        "with the member paused, plan calls the change disruptive, and the workers wait",
+        || {
+            member.run("nodeboot pause")?;
+            fleet.publish(&json!({"versions": {"kubernetes": KUBERNETES, "etcd": etcd}}))?;
+            let plan = member.run("nodeboot plan --cloud none")?;
+            for words in [
+                "replaces the binary of kubelet",
+                "replaces the binary of etcd",
+                "restarts kube-apiserver",
+            ] {
+                ensure!(plan.contains(&format!("disruptive: it {words}")), "{plan}");
+            }
+            fleet.expect_described(
+                worker,
+                &["NodebootHealthy", "Waiting", "newer than the API server"],
+            )
+        },
+    )?;
+    lab.step(
+        "the member goes first, then one worker at a time, and the budget holds",
+        || {
+            let snapshots =
+                || member.run("journalctl --unit nodeboot | grep -c 'took the snapshot' || true");
+            ensure!(snapshots()? == "0");
+            member.run("nodeboot resume")?;
+            watch_rollout(&fleet)?;
+            ensure!(snapshots()? == "1", "etcd was upgraded without a snapshot");
+            member.run(&format!("etcd --version | grep -F {etcd}"))?;
+            let about: Value = serde_json::from_str(&fleet.kubectl.run("get --raw /version")?)?;
+            ensure!(
+                about["minor"]
+                    .as_str()
+                    .is_some_and(|minor| minor.starts_with("34")),
+                "{about}"
+            );
+            in_parallel(fleet.nodes(), |node| node.wait_for_phase("ready"))
+        },
+    )?;
+    lab.step(
+        "the old config is refused by the member, as a downgrade",
+        || {
+            in_parallel(&fleet.workers, |worker| worker.run("nodeboot pause"))?;
+            fleet.publish(&json!({}))?;
+            fleet.expect_described(member, &["ConfigRefused", "not downgraded"])?;
+            fleet.publish(&json!({"versions": {"kubernetes": KUBERNETES, "etcd": etcd}}))?;
+            in_parallel(&fleet.workers, |worker| worker.run("nodeboot resume"))
+        },
+    )?;
+    lab.step(
+        "an update's reboot waits for a drain, and the node is uncordoned after it",
+        || {
+            worker.run("touch /run/reboot-required")?;
+            wait_for("the worker has gone down", 240, || {
+                ensure!(!worker.is_on() || worker.run("true").is_err(), "it is up");
+                Ok(())
+            })?;
+            let pods = fleet.kubectl.run("get pods --output=wide")?;
+            ensure!(!pods.contains(" w1 "), "it was not drained: {pods}");
+            worker.cut_power()?;
+            worker.boot()?;
+            wait_for("its turn is over", 180, || {
+                let node = fleet.kubectl.get("node/w1")?;
+                ensure!(
+                    node["spec"]["unschedulable"].is_null()
+                        && node["metadata"]["labels"][SLOT].is_null()
+                );
+                Ok(())
+            })
+        },
+    )
+}
+
+fn deploy(fleet: &Fleet) -> Result<()> {
+    let selector = json!({"matchLabels": {"app": "web"}});
+    // It takes its time to be ready, so that evicting too fast would show.
+    let script =
+        "trap 'exit 0' TERM; sleep 3; echo -n >/ready; while :; do sleep 86400 & wait; done";
+    let container = json!({
+        "name": "web", "image": Image::Busybox.name(), "command": ["sh", "-c", script],
+        "readinessProbe": {"exec": {"command": ["cat", "/ready"]}, "periodSeconds": 3, "timeoutSeconds": 30},
+    });
+    let spread = json!({"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector});
+    let pod = json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container], "topologySpreadConstraints": [spread]}});
+    fleet.kubectl.apply(&json!({
+        "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"},
+        "spec": {"replicas": REPLICAS, "selector": selector, "template": pod},
+    }))?;
+    fleet.kubectl.apply(&json!({
+        "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "web"},
+        "spec": {"minAvailable": BUDGET, "selector": selector},
+    }))?;
+    wait_for("all its pods are ready", 180, || {
+        let ready = &fleet.kubectl.get("deployment/web")?["status"]["readyReplicas"];
+        ensure!(*ready == REPLICAS, "{ready} are");
+        Ok(())
+    })
+}
+
+/// Looks at the cluster until every node has the new version, and fails at any breach.
+fn watch_rollout(fleet: &Fleet) -> Result<()> {
+    let (mut turns, mut pods_seen) = (Vec::<String>::new(), BTreeSet::new());
+    for _ in 0..900 {
+        std::thread::sleep(Duration::from_secs(1));
+        // The only API server is away for a while.
+        let Ok(list) = fleet.kubectl.get("nodes,pods") else {
+            continue;
+        };
+        let items = list["items"].as_array().context("no list")?;
+        let (nodes, pods): (Vec<_>, Vec<_>) = items.iter().partition(|item| item["kind"] == "Node");
+        let name = |item: &Value| {
+            item["metadata"]["name"]
+                .as_str()
+                .unwrap_or_default()
+                .to_owned()
+        };
+        pods_seen.extend(pods.iter().map(|pod| name(pod)));
+        let serves = |pod: &&&Value| {
+            pod["metadata"]["deletionTimestamp"].is_null()
+                && pod["status"]["containerStatuses"][0]["ready"] == true
+        };
+        let serving = pods.iter().filter(serves).count();
+        ensure!(
+            serving >= BUDGET,
+            "only {serving} pods serve: {}",
+            fleet.kubectl.run("get pods --output=wide")?
+        );
+
+        let out = Vec::from_iter(
+            nodes
+                .iter()
+                .filter(|node| node["spec"]["unschedulable"] == true)
+                .map(|node| name(node)),
+        );
+        ensure!(out.len() <= 1, "{out:?} are cordoned at once");
+        let is_new = |node: &&Value| {
+            node["status"]["nodeInfo"]["kubeletVersion"] == format!("v{KUBERNETES}")
+        };
+        let is_done = out.is_empty() && nodes.iter().all(is_new);
+        turns.extend(out);
+        turns.dedup();
+        if is_done {
+            ensure!(turns == ["a", "w1", "w2"], "the turns were {turns:?}");
+            ensure!(
+                pods_seen.len() >= 2 * REPLICAS,
+                "not every pod was moved: {pods_seen:?}"
+            );
+            return Ok(());
+        }
+    }
+    anyhow::bail!("the rollout has not ended; the turns were {turns:?}")
+}
