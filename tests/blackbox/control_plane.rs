@@ -113,6 +113,27 @@ fn init_writes_valid_configs_and_private_keys() {
 }
 
 #[test]
+fn init_makes_no_token_for_workers_that_join_by_identity() {
+    let node = Node::new();
+    for bad in ["aws:1234:node", "aws:123456789012", "azure:a:b"] {
+        init(&node, &format!("--control-plane a --worker-identity {bad}")).exits(2);
+    }
+    let identities = "--worker-identity aws:123456789012:node --worker-identity gce:p:n@p.test";
+    init(&node, &format!("--control-plane a {identities}")).exits(0);
+    assert_eq!(
+        yaml(&written(&node, "a.yaml"))["controlPlane"]["identities"],
+        yaml(
+            "{aws: [{account: '123456789012', role: node}], gce: [{project: p, serviceAccount: n@p.test}]}"
+        )
+    );
+    for name in ["a.yaml", "worker.yaml"] {
+        node.run(&format!("validate --config cluster/{name}"))
+            .exits(0);
+        assert!(!written(&node, name).contains("token"));
+    }
+}
+
+#[test]
 fn init_never_overwrites_keys() {
     let node = Node::new();
     init(&node, "--control-plane a").exits(0);

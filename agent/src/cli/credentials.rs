@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::flags::Globals;
@@ -11,11 +11,11 @@ use super::{Exit, output};
 use crate::config::components::Moment;
 use crate::config::control_plane::{ControlPlane, ENCRYPTION_KEYS};
 use crate::config::values::{HttpUrl, Line, Span};
-use crate::model::{addons, control_plane};
+use crate::model::{addons, authorities, control_plane};
 use crate::pki::encryption::Rotation;
 use crate::pki::pin;
 use crate::pki::token::BootstrapToken;
-use crate::setup::keys::Folder;
+use crate::setup::keys::{ClusterCa, Folder};
 use crate::setup::rotation;
 use crate::source::Location;
 
@@ -31,27 +31,35 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    async fn open(self, globals: &Globals) -> Result<(Folder, String)> {
-        let folder = match self.secrets {
-            Some(folder) => std::path::absolute(folder)?,
-            None => {
-                let agent = globals.agent().await?;
-                let plane = agent
-                    .saved()
-                    .ok()
-                    .and_then(|saved| saved.config.control_plane);
-                match plane.unwrap_or_else(ControlPlane::default).secrets.0 {
-                    Location::Path(folder) => agent.root.follow(folder)?,
-                    other => anyhow::bail!(
-                        "the keys are in {other}; give the folder that `init` wrote with --secrets"
-                    ),
-                }
+    fn server(&self) -> String {
+        (self.server.as_ref()).map_or_else(control_plane::local_url, HttpUrl::trimmed)
+    }
+
+    async fn folder(&self, globals: &Globals) -> Result<Folder> {
+        if let Some(folder) = &self.secrets {
+            return Ok(Folder(std::path::absolute(folder)?));
+        }
+        let agent = globals.agent().await?;
+        let saved = agent.saved().ok();
+        let plane = saved.and_then(|saved| saved.config.control_plane);
+        match plane.unwrap_or_else(ControlPlane::default).secrets.0 {
+            Location::Path(folder) => Ok(Folder(agent.root.follow(folder)?)),
+            other => {
+                bail!("the keys are in {other}; give the folder that `init` wrote with --secrets")
             }
-        };
-        let server = self
-            .server
-            .map_or_else(control_plane::local_url, |url| url.trimmed());
-        Ok((Folder(folder), server))
+        }
+    }
+
+    /// A member has saved its CA with its config, wherever it read it from.
+    async fn ca(&self, globals: &Globals) -> Result<ClusterCa> {
+        if self.secrets.is_none()
+            && let Ok(saved) = globals.agent().await?.saved()
+            && let Some(plane) = &saved.config.control_plane
+            && let Some(files) = authorities::files(plane, &saved.secrets, authorities::CLUSTER)
+        {
+            return Ok(ClusterCa(files));
+        }
+        self.folder(globals).await?.cluster_ca()
     }
 }
 
@@ -82,13 +90,13 @@ pub async fn token(
         description,
     }: Token,
 ) -> Result<Exit> {
-    let (folder, server) = cluster.open(globals).await?;
+    let ca = cluster.ca(globals).await?;
     let (token, expires) = (
         BootstrapToken::generate()?,
         Moment(SystemTime::now() + ttl.0),
     );
     let secret = addons::token_secret(&token, Some(expires), &description);
-    let api = folder.connect(&server)?;
+    let api = ca.connect(&cluster.server())?;
     let created = api.create(
         &["api", "v1", "namespaces", "kube-system", "secrets"],
         &secret,
@@ -97,7 +105,7 @@ pub async fn token(
         .deadline()
         .bound("creating the token", created)
         .await??;
-    let pin = pin::of_pem(&folder.require("ca.crt")?)?;
+    let pin = pin::of_pem(&ca.0.certificate)?;
     match globals.json {
         true => {
             output::json(&json!({"token": token.expose(), "expires": expires, "caSha256": pin}))?
@@ -120,8 +128,8 @@ pub struct Kubeconfig {
 }
 
 pub async fn kubeconfig(globals: &Globals, args: Kubeconfig) -> Result<Exit> {
-    let (folder, server) = args.cluster.open(globals).await?;
-    let kubeconfig = folder.kubeconfig(&server, None, &args.user, args.ttl.0)?;
+    let ca = args.cluster.ca(globals).await?;
+    let kubeconfig = ca.kubeconfig(&args.cluster.server(), None, &args.user, args.ttl.0)?;
     match globals.json {
         true => output::json(&json!({"kubeconfig": kubeconfig}))?,
         false => output::print(&kubeconfig)?,
@@ -136,7 +144,7 @@ pub enum Secrets {
 }
 
 pub async fn secrets(globals: &Globals, Secrets::Rotate(cluster): Secrets) -> Result<Exit> {
-    let (folder, server) = cluster.open(globals).await?;
+    let (folder, server) = (cluster.folder(globals).await?, cluster.server());
     let advanced = rotation::advance(&folder, &server);
     let rotation = globals
         .deadline()

@@ -34,7 +34,12 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "ca_cert")]
     ca_key: Option<PathBuf>,
     /// How long the token in worker.yaml is accepted
-    #[arg(long, default_value = "24h", value_name = "DURATION")]
+    #[arg(
+        long,
+        default_value = "24h",
+        conflicts_with = "worker_identity",
+        value_name = "DURATION"
+    )]
     token_ttl: Span,
 }
 
@@ -47,9 +52,9 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
         Some((_, certificate)) => certificate.clone(),
         None => folder.require("ca.crt")?,
     };
-    let expires = Moment(now + args.token_ttl.0);
-    let mut files =
-        (args.layout).configs(&pin::of_pem(&ca)?, &BootstrapToken::generate()?, expires)?;
+    let expires = (args.layout.needs_token()).then(|| Moment(now + args.token_ttl.0));
+    let token = Some(BootstrapToken::generate()?).zip(expires);
+    let mut files = args.layout.configs(&pin::of_pem(&ca)?, token)?;
     let names = files.iter().map(|(name, _)| name.as_str());
     let taken = names
         .chain([KUBECONFIG])
@@ -80,7 +85,9 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     let (server, name) = args.layout.server();
     files.push((
         KUBECONFIG.into(),
-        folder.kubeconfig(&server, name.as_deref(), "admin", ADMIN_LIFETIME)?,
+        folder
+            .cluster_ca()?
+            .kubeconfig(&server, name.as_deref(), "admin", ADMIN_LIFETIME)?,
     ));
     // Each holds a token or a key.
     (files.iter())
@@ -109,7 +116,7 @@ fn own_ca(args: &Args) -> Result<Option<Issued>> {
     }))
 }
 
-fn next_steps(args: &Args, names: &[&str], expires: Moment) -> String {
+fn next_steps(args: &Args, names: &[&str], expires: Option<Moment>) -> String {
     let (out, first, seeds) = (args.out.display(), names[0], args.layout.seeds().join(", "));
     let keys = match &args.layout.secrets {
         Some(prefix) => {
@@ -117,6 +124,9 @@ fn next_steps(args: &Args, names: &[&str], expires: Moment) -> String {
         }
         None => "Copy secrets/ to /etc/nodeboot/secrets on each member, and to no worker.".into(),
     };
+    let joining = expires.map_or("Workers join by their identity".into(), |expires| {
+        format!("The workers' token expires at {expires}")
+    });
     format!(
         "Wrote secrets/, {} to {out}. Keep a copy of secrets/: no snapshot can be read without it.
 
@@ -126,7 +136,7 @@ Next:
   3. {keys}
   4. On every machine: nodeboot apply --config lock.yaml --config ITS.yaml
 
-Nodes look for members at {seeds}. The workers' token expires at {expires}.
+Nodes look for members at {seeds}. {joining}.
 ",
         names.join(", ")
     )

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::config::components::{Host, Moment};
 use crate::config::control_plane::MemberName;
 use crate::config::discovery::HostPort;
+use crate::config::identities::{AwsRole, Identities, ServiceAccount};
 use crate::config::values::{Cidr, DnsName, HttpUrl, Version};
 use crate::config::{ApiVersion, Document, Kind, NodeConfig, Problems, yaml};
 use crate::model::discovery::{API_PORT, Names};
@@ -75,6 +76,35 @@ pub struct Layout {
     /// Also store the keys in AWS's Parameter Store, where members then read them
     #[arg(long, value_name = "ssm://PREFIX", value_parser = parameter_prefix)]
     pub secrets: Option<SecretName>,
+    /// Let these instances join, and make no token: aws:ACCOUNT:ROLE or gce:PROJECT:SERVICE_ACCOUNT
+    #[arg(long, value_name = "IDENTITY")]
+    worker_identity: Vec<Identity>,
+}
+
+#[derive(Clone)]
+enum Identity {
+    Aws(AwsRole),
+    Gce(ServiceAccount),
+}
+
+impl FromStr for Identity {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // An old Google project has a colon in its ID.
+        let parts = text.split_once(':');
+        match parts.and_then(|(cloud, rest)| Some((cloud, rest.rsplit_once(':')?))) {
+            Some(("aws", (account, role))) => Ok(Self::Aws(AwsRole {
+                account: account.parse()?,
+                role: role.parse()?,
+            })),
+            Some(("gce", (project, address))) => Ok(Self::Gce(ServiceAccount {
+                project: project.parse()?,
+                service_account: address.parse()?,
+            })),
+            _ => Err("expected aws:ACCOUNT:ROLE or gce:PROJECT:SERVICE_ACCOUNT".into()),
+        }
+    }
 }
 
 fn parameter_prefix(text: &str) -> Result<SecretName, String> {
@@ -139,12 +169,26 @@ impl Layout {
         )
     }
 
+    pub fn needs_token(&self) -> bool {
+        self.worker_identity.is_empty()
+    }
+
+    fn identities(&self) -> Identities {
+        let mut all = Identities::default();
+        for identity in self.worker_identity.iter().cloned() {
+            match identity {
+                Identity::Aws(role) => all.aws.push(role),
+                Identity::Gce(account) => all.gce.push(account),
+            }
+        }
+        all
+    }
+
     /// Each file's name and text. `pin` is the hash of the CA's key.
     pub fn configs(
         &self,
         pin: &str,
-        token: &BootstrapToken,
-        expires: Moment,
+        token: Option<(BootstrapToken, Moment)>,
     ) -> Result<Vec<(String, String)>, Problems> {
         let (services, pods) = self.ranges();
         let mut shared = json!({
@@ -164,15 +208,24 @@ impl Layout {
         for name in &names {
             let mut member = shared.clone();
             member["versions"]["etcd"] = json!(ETCD);
-            let tokens = json!([{"token": token.expose(), "expires": expires}]);
-            member["controlPlane"] = json!({"member": name, "members": names, "tokens": tokens});
+            member["controlPlane"] = json!({"member": name, "members": names});
+            match &token {
+                Some((token, expires)) => {
+                    let tokens = json!([{"token": token.expose(), "expires": expires}]);
+                    member["controlPlane"]["tokens"] = tokens;
+                }
+                None => member["controlPlane"]["identities"] = json!(self.identities()),
+            }
             if let Some(prefix) = &self.secrets {
                 member["controlPlane"]["secrets"] = json!(prefix.expose());
             }
             files.push(file(name, member)?);
         }
         shared["cluster"]["ca"] = json!({"sha256": pin});
-        shared["cluster"]["token"] = json!(token.expose());
+        match token {
+            Some((token, _)) => shared["cluster"]["token"] = json!(token.expose()),
+            None => shared["cluster"]["identity"] = json!(true),
+        }
         files.push(file(WORKER, shared)?);
         Ok(files)
     }

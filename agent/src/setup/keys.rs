@@ -110,17 +110,30 @@ impl Folder {
         Ok(missing)
     }
 
-    /// The cluster's CA, as PEM and as a signer.
-    pub fn authority(&self) -> Result<(String, Authority)> {
-        let certificate = self.require("ca.crt")?;
-        let authority = Authority::load(&certificate, &self.require("ca.key")?)?;
-        Ok((certificate, authority))
+    pub fn cluster_ca(&self) -> Result<ClusterCa> {
+        Ok(ClusterCa(Issued {
+            certificate: self.require("ca.crt")?,
+            key: self.require("ca.key")?,
+        }))
+    }
+}
+
+/// The cluster's CA with its key, which makes an administrator.
+pub struct ClusterCa(pub Issued);
+
+impl ClusterCa {
+    fn signer(&self) -> Result<Authority> {
+        Authority::load(&self.0.certificate, &self.0.key)
     }
 
     /// An administrator's connection to `server`.
     pub fn connect(&self, server: &str) -> Result<Kubernetes> {
-        let (certificate, authority) = self.authority()?;
-        Kubernetes::as_admin(server, "nodeboot:operator", &certificate, &authority)
+        Kubernetes::as_admin(
+            server,
+            "nodeboot:operator",
+            &self.0.certificate,
+            &self.signer()?,
+        )
     }
 
     /// An administrator's kubeconfig. `server_name` is what to expect in the server's certificate.
@@ -131,13 +144,13 @@ impl Folder {
         user: &str,
         lifetime: Duration,
     ) -> Result<String> {
-        let (ca, authority) = self.authority()?;
+        let (ca, authority) = (&self.0.certificate, self.signer()?);
         let issued = authority.issue(&LeafSpec::admin(user, lifetime), SystemTime::now())?;
         let credential = Credential::Certificate {
             certificate: Material::Pem(&issued.certificate),
             key: Material::Pem(&issued.key),
         };
-        let mut kubeconfig = kubeconfig::build(server, Material::Pem(&ca), credential);
+        let mut kubeconfig = kubeconfig::build(server, Material::Pem(ca), credential);
         if let Some(name) = server_name {
             kubeconfig["clusters"][0]["cluster"]["tls-server-name"] = name.into();
         }

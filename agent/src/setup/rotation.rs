@@ -13,7 +13,7 @@ use crate::pki::encryption::{EncryptionKeys, Rotation};
 /// Takes the next step, and returns the state that it leads to.
 pub async fn advance(folder: &Folder, server: &str) -> Result<Rotation> {
     let keys = EncryptionKeys::parse(folder.require(ENCRYPTION_KEYS)?.as_bytes())?;
-    let api = folder.connect(server)?;
+    let api = folder.cluster_ca()?.connect(server)?;
     let selector = [("labelSelector", "component=kube-apiserver")];
     let (pods, _) = api
         .list(
