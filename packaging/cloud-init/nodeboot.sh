@@ -16,10 +16,12 @@ download() {
     fi
 }
 
-# get_nodeboot FOLDER SHA256 URL...: sets $nodeboot to a binary with that hash.
+# get_nodeboot SHA256 URL...: sets $nodeboot to a binary with that hash.
 get_nodeboot() {
-    folder=$1 hash=$2 pause=1
-    shift 2
+    folder=/usr/local/bin hash=$1 pause=1
+    shift
+    # As on Flatcar.
+    [ -w /usr/local ] || folder=/opt/bin
     for nodeboot in /usr/bin/nodeboot "$folder/nodeboot"; do
         if has_hash "$nodeboot" "$hash"; then return; fi
     done

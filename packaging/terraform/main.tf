@@ -24,7 +24,7 @@ locals {
     [file("${path.module}/../cloud-init/nodeboot.sh")],
     [for folder in local.folders : "mkdir ${folder}\n${local.print} >${folder}/00000.yaml"],
     [
-      "get_nodeboot /usr/local/bin ${lower(var.binary_sha256)} ${join(" ", [for url in var.binary_urls : local.quoted[url]])}",
+      "get_nodeboot ${lower(var.binary_sha256)} ${join(" ", [for url in var.binary_urls : local.quoted[url]])}",
       "\"$nodeboot\" install ${join(" ", local.arguments)}\n",
     ],
   ))

@@ -57,7 +57,7 @@ fn a_remote_config_is_referenced_in_its_place_and_not_fetched() {
         "--format shell --binary-url https://b.test/nb {configs}"
     ));
     let ending = format!(
-        "get_nodeboot /usr/local/bin {HASH} 'https://a.test/nodeboot' 'https://b.test/nb'\n\
+        "get_nodeboot {HASH} 'https://a.test/nodeboot' 'https://b.test/nb'\n\
          \"$nodeboot\" install '--cloud=none' --config \"$work\"/0 --config '{url}' --config \"$work\"/2\n"
     );
     node.run(&line).exits(0).says(&ending);

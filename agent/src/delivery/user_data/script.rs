@@ -35,7 +35,7 @@ pub fn write(recipe: &Recipe) -> String {
     }
     let mirrors: Vec<_> = (recipe.mirrors.iter().map(|url| quote(url.0.as_str()))).collect();
     format!(
-        "{script}get_nodeboot /usr/local/bin {} {}\n\"$nodeboot\" install {}\n",
+        "{script}get_nodeboot {} {}\n\"$nodeboot\" install {}\n",
         recipe.sha256,
         mirrors.join(" "),
         arguments.join(" ")
