@@ -227,6 +227,19 @@ fn a_private_ca_is_trusted_only_when_the_config_names_it() {
 }
 
 #[test]
+fn a_clock_that_is_behind_or_ahead_is_blamed_and_tls_checks_stay_on() {
+    for (first, last) in [(3000, 4000), (2000, 2001)] {
+        let (node, (server, ca)) = (Node::new(), Server::https_between(first, last));
+        let config = tool(&[&server.serve("/a", "right")], "right");
+        node.configure(&format!("{config}downloads: {{caCertificates: [{ca:?}]}}"));
+        node.run("apply --timeout 3s")
+            .exits(1)
+            .says("check the clock");
+        assert!(server.targets().is_empty());
+    }
+}
+
+#[test]
 fn the_first_request_goes_through_the_proxy_that_only_the_config_names() {
     let (node, proxy, mirror) = (Node::new(), Server::http(), Server::http());
     let url = mirror.remote_url("/a");

@@ -87,13 +87,21 @@ impl Server {
 
     /// With the PEM of the new CA that vouches for it.
     pub fn https() -> (Self, String) {
+        Self::https_between(2000, 4000)
+    }
+
+    /// Its certificate is valid from the start of one year to the start of another.
+    pub fn https_between(first: i32, last: i32) -> (Self, String) {
         let mut ca = CertificateParams::default();
         ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         ca.distinguished_name.push(DnType::CommonName, "test CA");
         let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
         let leaf = CertificateParams::new(["127.0.0.1".into(), SEEMINGLY_REMOTE.into()]);
-        let chain = vec![leaf.unwrap().signed_by(&key, &ca).unwrap().der().clone()];
+        let mut leaf = leaf.unwrap();
+        leaf.not_before = rcgen::date_time_ymd(first, 1, 1);
+        leaf.not_after = rcgen::date_time_ymd(last, 1, 1);
+        let chain = vec![leaf.signed_by(&key, &ca).unwrap().der().clone()];
         #[expect(
             deprecated,
             reason = "ring is the one provider that nodeboot is built with"

@@ -15,6 +15,7 @@ use crate::payload::{Containerd, Image, REGISTRY};
 use crate::process::Run;
 
 pub const MEMBER_ROLE: (&str, &str) = (ACCOUNT, "member");
+pub const WORKER_ROLE: (&str, &str) = (ACCOUNT, "worker");
 
 pub struct AwsCluster<'a> {
     lab: &'a Lab,
@@ -43,7 +44,9 @@ impl<'a> AwsCluster<'a> {
             ("AWS_REGION", REGION),
         ]);
         init.args("init --cloud none --name aws.lab.test --control-plane a --secrets ssm://lab/keys --out".split(' '));
-        init.arg(&folder).run()?;
+        init.arg(&folder);
+        init.arg(format!("--worker-identity=aws:{ACCOUNT}:{}", WORKER_ROLE.1))
+            .run()?;
         Ok(Self { lab, aws, folder })
     }
 
@@ -64,6 +67,11 @@ impl<'a> AwsCluster<'a> {
             sections.retain(|key, _| key != "apiVersion" && key != "kind");
         }
         Ok(config)
+    }
+
+    /// One of the files in `secrets/`.
+    pub fn secret(&self, name: &str) -> Result<String> {
+        files::read(self.folder.join("secrets").join(name))
     }
 
     /// Puts the config in S3, with its lock.

@@ -23,6 +23,7 @@ const PACKAGES: [&str; 7] = [
     "sudo",
     "mmdebstrap",
 ];
+pub const CLOUD_CFG: &str = include_str!("../../guest-files/cloud.cfg");
 const HOST_TOOLS: [&str; 5] = [
     "qemu-system-x86",
     "qemu-utils",
@@ -47,6 +48,8 @@ pub enum System {
     Lab,
     /// The lab's Debian alone.
     Stock,
+    /// A qcow2 image with a boot loader. It needs user data, and the lab's `cloud.cfg`.
+    Image(PathBuf),
 }
 
 /// A raw file that a VM sees as an NVMe disk. It can outlive the VM.
@@ -83,14 +86,19 @@ impl Vm {
         let disk = disk(&self.dir);
         files::make_dir(&disk)?;
         let mut qemu_img = self.tools.command("usr/bin/qemu-img");
+        let (format, backing) = match &self.options.system {
+            System::Image(image) => ("qcow2", image.clone()),
+            System::Lab | System::Stock => ("raw", self.base.join("disk.raw")),
+        };
         qemu_img
-            .args(["create", "-f", "qcow2", "-F", "raw", "-b"])
-            .arg(self.base.join("disk.raw"));
+            .args(["create", "-f", "qcow2", "-F", format, "-b"])
+            .arg(backing);
         qemu_img.arg("root.qcow2").current_dir(&disk).run()?;
         if let Some(user_data) = &self.options.user_data {
             let meta_data = format!(
-                "instance-id: {name}-{:08x}\nlocal-hostname: {name}\n",
-                fastrand::u32(..)
+                "instance-id: {name}-{:08x}\nlocal-hostname: {name}\npublic-keys: {}",
+                fastrand::u32(..),
+                files::read(self.base.join("key.pub"))?
             );
             files::write(disk.join("seed/meta-data"), meta_data)?;
             files::write(disk.join("seed/user-data"), user_data)?;
@@ -124,10 +132,7 @@ impl Vm {
 fn build_base(tools: &Tools, base: &Path) -> Result<()> {
     let tree = base.join("tree");
     debian::bootable_tree(&tree, &PACKAGES)?;
-    files::write(
-        tree.join("etc/cloud/cloud.cfg.d/90-lab.cfg"),
-        include_str!("../../guest-files/cloud.cfg"),
-    )?;
+    files::write(tree.join("etc/cloud/cloud.cfg.d/90-lab.cfg"), CLOUD_CFG)?;
     files::write(tree.join("etc/fstab"), "/dev/vda / ext4 defaults 0 1\n")?;
     // PAM would start a user session for each connection, which is slow under emulation.
     files::write(
@@ -185,11 +190,18 @@ impl Machine for Vm {
             "-serial",
             "stdio",
         ]);
-        qemu.arg("-kernel")
-            .arg(self.base.join("kernel"))
-            .arg("-initrd")
-            .arg(self.base.join("initrd"));
-        qemu.args(["-append", &self.kernel_arguments(name, address)]);
+        if let System::Image(_) = self.options.system {
+            let network = BASE64_STANDARD.encode(address.networkd_config());
+            let credential =
+                format!("io.systemd.credential.binary:network.network.10-lab={network}");
+            qemu.args(["-smbios", &format!("type=11,value={credential}")]);
+        } else {
+            qemu.arg("-kernel")
+                .arg(self.base.join("kernel"))
+                .arg("-initrd")
+                .arg(self.base.join("initrd"));
+            qemu.args(["-append", &self.kernel_arguments(name, address)]);
+        }
         qemu.args(["-uuid", &self.uuid]);
         qemu.args([
             "-drive",

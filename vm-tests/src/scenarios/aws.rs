@@ -1,10 +1,11 @@
 //! A cluster whose nodes are told nothing but where their config is, and share no secret.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use crate::emulators::aws::{ACCOUNT, ZONE};
-use crate::emulators::aws_cluster::{AwsCluster, MEMBER_ROLE};
+use crate::emulators::aws::ZONE;
+use crate::emulators::aws_cluster::{AwsCluster, MEMBER_ROLE, WORKER_ROLE};
 use crate::kubectl::Kubectl;
 use crate::lab::Lab;
 use crate::payload::{Image, KUBERNETES};
@@ -22,14 +23,9 @@ pub fn run(lab: &Lab) -> Result<()> {
                 "a",
                 &[&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat(),
             )?;
-            member["controlPlane"]["tokens"] = json!([]);
-            member["controlPlane"]["identities"] =
-                json!({"aws": [{"account": ACCOUNT, "role": "worker"}]});
             member["discovery"]["store"] = json!(SEEDS);
             cluster.publish("member", &member)?;
             let mut worker = cluster.config("worker", &[Image::Pause])?;
-            worker["cluster"]["token"] = json!(null);
-            worker["cluster"]["identity"] = json!(true);
             cluster.publish("worker", &worker)?;
             // Another account's tags lead nowhere, but moto lets it read our bucket.
             worker["discovery"] = json!({"store": SEEDS});
@@ -51,7 +47,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         lab.boot("worker")?,
         Kubectl::new(lab, &cluster.kubeconfig(&member)?)?,
     );
-    let id = cluster.launch(&worker, (ACCOUNT, "worker"))?;
+    let id = cluster.launch(&worker, WORKER_ROLE)?;
     lab.step(
         "a worker finds it by its tag, and joins by identity",
         || {
@@ -66,6 +62,24 @@ pub fn run(lab: &Lab) -> Result<()> {
             AwsCluster::apply(&worker, "worker", "1m")?.expect_no_change()
         },
     )?;
+
+    lab.step("the CA's key is on the member alone, and in no unit, process or public file", || {
+        member.run("nodeboot token create --cloud aws; nodeboot kubeconfig --cloud aws")?;
+        let key = cluster.secret("ca.key")?;
+        let line = key.lines().nth(1).context("the key is empty")?;
+        // The saved config holds secrets in base64.
+        let patterns = format!("{line}\n{}\n", BASE64_STANDARD.encode(&key));
+        let search = "grep --files-with-matches --no-messages --fixed-strings --file /run/patterns";
+        let holders = |filter| format!("find /etc /var/lib/nodeboot /var/log -type f {filter} -exec {search} {{}} + || true");
+        for guest in [&member, &worker] {
+            guest.write("/run/patterns", &patterns)?;
+            guest.expect(&holders("-perm /077"), "")?;
+            guest.expect(&format!("{search} /proc/[0-9]*/{{cmdline,environ}} || true"), "")?;
+        }
+        let found = member.run(&holders(""))?;
+        ensure!(found.contains("ca.key") && found.contains("config.json"), "the search is blind: {found}");
+        worker.expect(&holders(""), "")
+    })?;
 
     lab.step(
         "an instance of another account finds it in the store, and is refused",

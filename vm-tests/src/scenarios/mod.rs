@@ -2,8 +2,12 @@
 
 mod apt;
 mod aws;
+mod bake;
+mod baked;
 mod cgroup2;
+mod clock;
 mod cloud_init;
+mod full;
 mod guests;
 pub mod ha;
 mod install;
@@ -16,6 +20,7 @@ mod units;
 mod upkeep;
 mod upstream;
 mod vms;
+mod volume;
 mod worker;
 
 use anyhow::{Context, Result};
@@ -88,8 +93,13 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),
     extended("install", install::run, "User data outlasts bad mirrors; the node reboots offline; a copy of its disk is a new node"),
     extended("cloud-init", cloud_init::run, "A stock VM with cloud-init and only the output of user-data becomes a Ready node"),
+    extended("bake", bake::run, "A running container is baked and sealed, and then turns Ready with no download"),
+    extended("baked", baked::run, "Two VMs from one baked image turn Ready with no download, as distinct nodes"),
     extended("packages", packages::run, "The .deb, the .rpm, the arm64 binary, and the Terraform and Packer files"),
     extended("aws", aws::run, "On emulated AWS: config from S3, keys from SSM, seeds from tags, and joining by identity"),
+    extended("volume", volume::run, "In VMs: a new member takes over the NVMe volume and the data of a destroyed one"),
+    extended("clock", clock::run, "In a VM: a member issues no certificate until its clock is set"),
+    extended("full", full::run, "Blocks or inodes run out: old files stay whole, and the next run converges"),
     extended("vms", vms::run, "The lab itself: a VM takes user data and a volume, and loses unsynced writes"),
     extended("cgroup2", cgroup2::run, "The lab itself, run through sudo on a host with cgroup v2 only"),
 ];

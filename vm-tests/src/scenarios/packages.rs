@@ -13,6 +13,8 @@ use crate::lab::Lab;
 use crate::payload::debian;
 use crate::process::{Run, isolated};
 
+const AWS_PROVIDER: &str = "6.46.0";
+
 pub fn run(lab: &Lab) -> Result<()> {
     let dist = std::env::var_os("NODEBOOT_LAB_DIST").map_or(checkout("dist"), PathBuf::from);
     ensure!(
@@ -22,6 +24,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     let guest = lab.boot("host")?;
 
     lab.step("OpenTofu renders what user-data prints", || terraform(lab))?;
+    lab.step("OpenTofu validates the AWS example", || aws_example(lab))?;
     lab.step("Packer accepts the template", || packer(lab, &guest))?;
     lab.step("Ignition accepts its format", || ignition(lab))?;
     lab.step("SHA256SUMS covers both binaries and four packages", || {
@@ -205,6 +208,40 @@ fn terraform(lab: &Lab) -> Result<()> {
         format!("{refusal:#}").contains("refer to the private key"),
         "{refusal:#}"
     );
+    Ok(())
+}
+
+/// `validate` reads the provider's schema, and neither looks for credentials nor calls AWS.
+fn aws_example(lab: &Lab) -> Result<()> {
+    let program = lab.payload.conda_tools(&["opentofu"])?.join("bin/tofu");
+    let provider = lab
+        .payload
+        .conda_tools(&[&format!("terraform-provider-aws={AWS_PROVIDER}")])?;
+    let mut find = isolated("find");
+    find.arg(provider).args([
+        "-type",
+        "f",
+        "-name",
+        "terraform-provider-aws*",
+        "-executable",
+    ]);
+    let plugins = lab.scratch("plugins")?;
+    let folder = format!("local.test/hashicorp/aws/{AWS_PROVIDER}/linux_amd64");
+    files::link(
+        find.run()?,
+        plugins.join(folder).join("terraform-provider-aws"),
+    )?;
+    let example = lab
+        .scratch("terraform")?
+        .join("packaging/terraform/examples/aws");
+    let source = json!({"terraform": {"required_providers": {"aws": {"source": "local.test/hashicorp/aws"}}}});
+    files::write(example.join("override.tf.json"), source.to_string())?;
+    let local = format!("-plugin-dir={}", plugins.display());
+    for arguments in [["init", &local], ["validate", "-no-color"]] {
+        let mut tofu = isolated(&program);
+        tofu.env("AWS_EC2_METADATA_DISABLED", "true");
+        tofu.args(arguments).current_dir(&example).run()?;
+    }
     Ok(())
 }
 

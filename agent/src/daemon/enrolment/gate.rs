@@ -182,10 +182,31 @@ impl Gate {
 
 #[cfg(test)]
 mod tests {
+    use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+    use ring::rand::SystemRandom;
+    use ring::signature::{RSA_PKCS1_SHA256, RsaKeyPair, RsaPublicKeyComponents};
+    use serde_json::json;
+
     use super::*;
-    use crate::cloud::aws;
     use crate::cloud::mock::{Mock, Reply, sources};
+    use crate::cloud::{aws, gce};
     use crate::pki::{Subject, certificates};
+
+    fn gate(via: Sources) -> Gate {
+        let ca = Authority::generate("ca", SystemTime::now()).unwrap();
+        let ca = Authority::load(&ca.certificate, &ca.key).unwrap();
+        let allowed = json!({
+            "aws": [{"account": "111111111111", "role": "node"}],
+            "gce": [{"project": "p", "serviceAccount": "node@p.test"}],
+        });
+        Gate::new(
+            "c".into(),
+            serde_json::from_value(allowed).unwrap(),
+            ca,
+            WINDOW,
+            via,
+        )
+    }
 
     /// A gate, and an application for the name `asked` by the caller that STS says is `arn`.
     async fn case(arn: &str, asked: &str) -> (Gate, Application) {
@@ -206,19 +227,7 @@ mod tests {
                 .await
                 .unwrap(),
         );
-        let ca = Authority::generate("ca", SystemTime::now()).unwrap();
-        let allowed = serde_json::json!({"aws": [{"account": "111111111111", "role": "node"}]});
-        let ca = Authority::load(&ca.certificate, &ca.key).unwrap();
-        (
-            Gate::new(
-                "c".into(),
-                serde_json::from_value(allowed).unwrap(),
-                ca,
-                WINDOW,
-                via,
-            ),
-            Application { request, proof },
-        )
+        (gate(via), Application { request, proof })
     }
 
     async fn refusal(gate: &Gate, application: &Application) -> String {
@@ -266,5 +275,70 @@ mod tests {
             assert!(book.spend("a".into(), now + WINDOW, later).is_err());
         }
         assert!(book.spend("b".into(), now + 2 * WINDOW, now).is_err());
+    }
+
+    /// Google's metadata service and its keys, for an instance `w1` in `project`.
+    async fn google(project: &'static str) -> Sources {
+        let key = pem::parse(include_str!("../../pki/testdata/rsa-pkcs1.key")).unwrap();
+        let key = RsaKeyPair::from_der(key.contents()).unwrap();
+        let encode = |bytes: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(bytes);
+        let mock = Mock::start(move |request| {
+            let Some(audience) = request.query("audience") else {
+                let RsaPublicKeyComponents::<Vec<u8>> { n, e } = key.public().into();
+                return Reply::ok(
+                    json!({"keys": [{"kid": "k", "n": encode(&n), "e": encode(&e)}]}).to_string(),
+                );
+            };
+            let claims = json!({
+                "iss": "https://accounts.google.com",
+                "aud": audience,
+                "iat": SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs(),
+                "email": "node@p.test",
+                "google": {"compute_engine": {"project_id": project, "instance_name": "w1"}},
+            });
+            let parts = [json!({"alg": "RS256", "kid": "k"}), claims];
+            let signed = parts
+                .map(|part| encode(part.to_string().as_bytes()))
+                .join(".");
+            let (random, mut signature) =
+                (SystemRandom::new(), vec![0; key.public().modulus_len()]);
+            key.sign(
+                &RSA_PKCS1_SHA256,
+                &random,
+                signed.as_bytes(),
+                &mut signature,
+            )
+            .unwrap();
+            Reply::ok(format!("{signed}.{}", encode(&signature)))
+        })
+        .await;
+        sources(&[
+            ("GCE_METADATA_HOST", &mock.url),
+            ("NODEBOOT_GOOGLE_CERTS_URL", &mock.url),
+        ])
+    }
+
+    #[tokio::test]
+    async fn a_google_instance_gets_in_only_from_its_project_and_with_its_own_key() {
+        let request = || SigningRequest::generate("system:node:w1").unwrap().0;
+        let apply = async |project| {
+            let (via, request) = (google(project).await, request());
+            let proof = gce::identity::Proof::make(&via, &binding("c", &request)).await;
+            let proof = Proof::Gce(proof.unwrap());
+            (gate(via), Application { request, proof })
+        };
+        let (gate, application) = apply("other").await;
+        assert!(refusal(&gate, &application).await.contains("project other"));
+
+        let (gate, application) = apply("p").await;
+        let other_key = Application {
+            request: request(),
+            ..application.clone()
+        };
+        assert!(refusal(&gate, &other_key).await.contains("another request"));
+        assert!(matches!(
+            gate.judge(&application).await,
+            Some(Verdict::Granted { .. })
+        ));
     }
 }

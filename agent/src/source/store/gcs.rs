@@ -99,6 +99,8 @@ impl Dialect for Bucket {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use crate::cloud::mock::{Mock, Reply, sources};
     use crate::source::store::Store;
 
@@ -127,5 +129,28 @@ mod tests {
         ]);
         let store = Store::new(&via, &"gs://b/p".parse().unwrap()).unwrap();
         assert_eq!(store.put_if_absent("claim", "me").await.unwrap(), b"other");
+    }
+
+    #[tokio::test]
+    async fn every_page_is_listed_and_a_name_is_deleted_as_one_part_of_the_path() {
+        let item = |name| json!({"name": name, "size": "3", "updated": "2024-01-15T16:41:49.390Z"});
+        let mock = Mock::start(move |request| {
+            match (request.line().as_str(), request.query("pageToken")) {
+                ("GET /storage/v1/b/b/o", None) => {
+                    Reply::ok(json!({"items": [item("p/a")], "nextPageToken": "2"}).to_string())
+                }
+                ("GET /storage/v1/b/b/o", Some(_)) => {
+                    Reply::ok(json!({"items": [item("p/b")]}).to_string())
+                }
+                ("DELETE /storage/v1/b/b/o/p%2Fa", _) => Reply::status(204, ""),
+                _ => Reply::status(400, ""),
+            }
+        })
+        .await;
+        let via = sources(&[("STORAGE_EMULATOR_HOST", &mock.url)]);
+        let store = Store::new(&via, &"gs://b/p".parse().unwrap()).unwrap();
+        let listed = store.list("").await.unwrap();
+        assert!(listed.iter().map(|entry| &entry.name).eq(["a", "b"]));
+        store.delete("a").await.unwrap();
     }
 }

@@ -94,6 +94,7 @@ mod tests {
                 ),
                 ("GET /v1/AUTH_p/c", Some(_)) => Reply::status(204, ""),
                 ("PUT /v1/AUTH_p/c/large", _) => Reply::status(201, ""),
+                ("DELETE /v1/AUTH_p/c/a", _) => Reply::status(204, ""),
                 _ => Reply::status(404, ""),
             }
         })
@@ -119,6 +120,8 @@ mod tests {
         file.as_file().set_len(9 << 20).unwrap();
         store.put_file("large", file.path()).await.unwrap();
         assert_eq!(swift.requests().pop().unwrap().0.body().len(), 9 << 20);
+        store.delete("a").await.unwrap();
+        assert_eq!(swift.lines().pop().unwrap(), "DELETE /v1/AUTH_p/c/a");
         assert_eq!(keystone.lines(), ["POST /v3/auth/tokens"]);
     }
 }

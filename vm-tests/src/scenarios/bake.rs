@@ -1,0 +1,50 @@
+//! `bake` on a running machine, as under Packer.
+
+use anyhow::{Result, ensure};
+
+use crate::delivery::{checkout, locked_config, user_data, wait_until_applied};
+use crate::kubeadm::{ControlPlane, Trust};
+use crate::lab::Lab;
+use crate::payload::Containerd;
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let control = lab.step("kubeadm makes a control plane", || ControlPlane::start(lab))?;
+    let guest = lab.boot("builder")?;
+    let config = control.worker_config(lab, &guest, Containerd::V1, Trust::PinnedHash)?;
+    let config = locked_config(lab, "config", &config)?;
+    let builders_id = guest.read("/etc/machine-id")?;
+
+    lab.step("bake installs the programs, and seals the machine", || {
+        guest.upload(&config, "/run/config")?;
+        guest.write("/root/.ssh/authorized_keys", "the builder's")?;
+        guest.upload(&checkout("images/bake"), "/root/bake")?;
+        // A container has no cloud-init to wait for.
+        guest.run("ln -s true /usr/bin/cloud-init; /root/bake nodeboot /run/config")?;
+        guest.run("kubelet --version; test ! -e /etc/kubernetes")?;
+        guest.expect("cat /etc/machine-id; ls /root/.ssh", "")
+    })?;
+    lab.step(
+        "it boots with a new ID, and turns Ready with no download",
+        || {
+            // On an instance, cloud-init gives the name.
+            guest.write("/etc/hostname", guest.name())?;
+            guest.reboot()?;
+            ensure!(
+                guest.read("/etc/machine-id")? != builders_id,
+                "it has the builder's ID"
+            );
+            let script = user_data(
+                lab,
+                &["--format=shell", "--config", &config.to_string_lossy()],
+            )?;
+            guest.write("/root/user-data", script)?;
+            lab.mirror.take_requests();
+            guest.run("sh /root/user-data")?;
+            wait_until_applied(&guest)?;
+            control.kubectl.wait_until_ready(&guest)?;
+            let requests = lab.mirror.take_requests();
+            ensure!(requests.is_empty(), "it asked for {requests:?}");
+            Ok(())
+        },
+    )
+}
