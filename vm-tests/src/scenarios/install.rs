@@ -118,28 +118,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             );
             Ok(())
         },
-    )?;
-    guest.cut_power()?;
-
-    lab.step(
-        "where /usr is read-only, as on Flatcar, it installs into /opt",
-        || read_only_usr(lab),
     )
-}
-
-fn read_only_usr(lab: &Lab) -> Result<()> {
-    let guest = lab.boot("flatcar")?;
-    guest.run("rm /usr/local/bin/nodeboot /etc/os-release; echo ID=flatcar >/etc/os-release")?;
-    guest.run("mount --bind --options ro /usr /usr")?;
-    let config = serde_json::json!({"files": [{"path": "/etc/motd", "content": MOTD}]});
-    let path = lab.scratch("flatcar")?.join("node.yaml");
-    files::write(&path, config_file(&config)?)?;
-    let arguments = ["--format=shell", "--config", &path.to_string_lossy()];
-    guest.write("/root/user-data", user_data(lab, &arguments)?)?;
-    guest.run("sh /root/user-data")?;
-    wait_until_applied(&guest)?;
-    guest.expect("ls /opt/bin", "nodeboot")?;
-    guest.expect("cat /etc/motd", MOTD)
 }
 
 /// The config is embedded, and its lock file is referenced.

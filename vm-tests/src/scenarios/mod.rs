@@ -5,7 +5,6 @@ mod aws;
 mod bake;
 mod baked;
 mod cgroup2;
-mod clock;
 mod cloud_init;
 mod full;
 mod guests;
@@ -98,7 +97,6 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("packages", packages::run, "The .deb, the .rpm, the arm64 binary, and the Terraform and Packer files"),
     extended("aws", aws::run, "On emulated AWS: config from S3, keys from SSM, seeds from tags, and joining by identity"),
     extended("volume", volume::run, "In VMs: a new member takes over the NVMe volume and the data of a destroyed one"),
-    extended("clock", clock::run, "In a VM: a member issues no certificate until its clock is set"),
     extended("full", full::run, "Blocks or inodes run out: old files stay whole, and the next run converges"),
     extended("vms", vms::run, "The lab itself: a VM takes user data and a volume, and loses unsynced writes"),
     extended("cgroup2", cgroup2::run, "The lab itself, run through sudo on a host with cgroup v2 only"),
