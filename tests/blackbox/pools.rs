@@ -226,3 +226,23 @@ fn flatcar_is_refused_packages_and_files_in_usr() {
     .exits(2)
     .says("read-only on Flatcar");
 }
+
+#[test]
+fn a_streaming_snapshotter_is_a_proxy_plugin_that_containerd_pulls_for() {
+    for (version, pulls_itself) in [("1.7.24", false), ("2.1.7", true)] {
+        let node = Node::new();
+        node.apply(&format!(
+            "versions: {{containerd: {version}}}\n\
+             containerd: {{binary: /usr/bin/containerd, snapshotter: {{name: soci, socket: /run/soci}}}}"
+        ));
+        let settings = node.read("/etc/containerd/config.toml");
+        for line in [
+            "snapshotter = \"soci\"",
+            "disable_snapshot_annotations = false",
+            "[proxy_plugins.soci]\naddress = \"/run/soci\"\ntype = \"snapshot\"",
+        ] {
+            assert!(settings.contains(line), "no {line} in {settings}");
+        }
+        assert_eq!(settings.contains("use_local_image_pull"), pulls_itself);
+    }
+}

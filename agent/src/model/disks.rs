@@ -39,14 +39,16 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         let mut after = vec![out.add(Entry::file(&path, text)), packages::installed()];
         after.extend(binary);
         let description = format!("The disk {}", disk.name);
-        let id = Oneshot::new(&format!("disk-{}", disk.name), &description, &[])
+        let id = Oneshot::new(&format!("disk-{}", disk.name), &description, &SERVICES)
             // That one may have to move kubelet's credentials, which this one mounts.
             .set("After", "nodeboot-identity.service")
             .add(&[("ExecStart", prepare)], Vec::new(), after, out);
 
         for service in SERVICES {
             if out.resources.position(&oneshot::id(service)).is_some() {
-                oneshot::require(&id.name, service, out);
+                // Only once it has worked, or a mistyped disk would block the node for good.
+                let dropin = oneshot::require(&id.name, service, out);
+                out.order(&id, &dropin);
             }
         }
         for later in on_disk.iter().chain([&units::base()]) {

@@ -139,6 +139,10 @@ fn defaults(
         Format::V3 => {
             let mut images = json!({"pinned_images": {"sandbox": pause}, "registry": registry});
             choose_snapshotter(config, &mut images);
+            if config.containerd.snapshotter.is_some() && version.series() >= (2, 1) {
+                // The transfer service, which pulls by default, unpacks for overlayfs only.
+                images["use_local_image_pull"] = json!(true);
+            }
             json!({CRI_RUNTIME: runtime, CRI_IMAGES: images})
         }
     };
