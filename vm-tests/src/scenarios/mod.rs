@@ -12,6 +12,7 @@ pub mod ha;
 mod install;
 mod kernel;
 mod packages;
+mod pools;
 mod single;
 mod stores;
 mod sysctls;
@@ -88,6 +89,12 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("certificates", upkeep::certificates::run, "Certificates of two minutes are all renewed twice while the API serves"),
     extended("doctor", upkeep::doctor, "Planted faults are named, a healthy node gets no warning, and the bundle has no secret"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
+    extended("hooks", pools::hooks::run, "Over several boots each hook runs as often as it should, and a failed one blocks kubelet"),
+    extended("registry", pools::registry::run, "Images come through a mirror with a private CA and a password, with containerd 1.7 and 2.x"),
+    extended("runtimes", pools::runtimes::run, "containerd 1.7 and 2.x take NVIDIA's and gVisor's config, and run a pod under a second handler"),
+    extended("distros", pools::distros::run, "dnf installs packages, and a guest with a read-only /usr turns Ready"),
+    extended("disks", pools::disks::run, "In a VM: RAID 0 under containerd is kept, rebuilt when blank, and never made over data"),
+    extended("tuning", pools::tuning::run, "In a VM: users, huge pages, CPU policies and an immutable runc"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
     extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),
     extended("install", install::run, "User data outlasts bad mirrors; the node reboots offline; a copy of its disk is a new node"),
