@@ -7,6 +7,7 @@ mod assets;
 mod cli;
 mod clients;
 mod cloud;
+mod compat;
 mod config;
 mod daemon;
 mod delivery;

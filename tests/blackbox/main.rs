@@ -11,6 +11,7 @@ mod describing;
 mod downloads;
 mod examples;
 mod install;
+mod kops;
 mod locking;
 mod pools;
 mod properties;

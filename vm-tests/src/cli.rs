@@ -58,6 +58,8 @@ enum Command {
     },
     /// Time nodeboot beside a shell script that does the same
     Bench,
+    /// Compare what nodeboot makes of each kOps case in DIR with what nodeup made of it
+    Kops { dir: PathBuf },
     /// Open a shell, or run a command, in a guest that --keep left up
     Enter {
         guest: String,
@@ -113,7 +115,7 @@ fn run(cli: Cli) -> Result<bool> {
             } in SCENARIOS
             {
                 println!(
-                    "{name:<16}{:<10}{shows}",
+                    "{name:<20}{:<10}{shows}",
                     format!("{suite:?}").to_lowercase()
                 );
             }
@@ -136,6 +138,11 @@ fn run(cli: Cli) -> Result<bool> {
         Command::Demo { keep } => supervisor(home, cli.binary, keep)?
             .run(&["demo", if keep { "always" } else { "never" }]),
         Command::Bench => supervisor(home, cli.binary, false)?.run(&["bench", "never"]),
+        Command::Kops { dir } => {
+            let binary = binary_under_test(cli.binary)?;
+            requirements::become_root(Some(&binary))?;
+            crate::kops::compare_all(&dir, &binary)
+        }
         Command::Enter { guest, command } => {
             let run = kept(home)?;
             let shell = guest::kept_shell(&run.guest(&guest), &command)
@@ -174,12 +181,7 @@ fn run(cli: Cli) -> Result<bool> {
 /// Gets the binary as the invoking user, then becomes root and prepares the host.
 fn supervisor(home: &Path, binary: Option<PathBuf>, will_keep: bool) -> Result<Supervisor> {
     requirements::check_platform()?;
-    let binary = match binary {
-        Some(path) => path
-            .canonicalize()
-            .with_context(|| format!("cannot find {}", path.display()))?,
-        None => binary::build_release()?,
-    };
+    let binary = binary_under_test(binary)?;
     requirements::become_root(Some(&binary))?;
     requirements::prepare(home)?;
     ensure!(
@@ -187,6 +189,15 @@ fn supervisor(home: &Path, binary: Option<PathBuf>, will_keep: bool) -> Result<S
         "guests from an earlier --keep are still up: remove them with `cargo lab down`"
     );
     Supervisor::new(home, &binary)
+}
+
+fn binary_under_test(given: Option<PathBuf>) -> Result<PathBuf> {
+    match given {
+        Some(path) => {
+            (path.canonicalize()).with_context(|| format!("cannot find {}", path.display()))
+        }
+        None => binary::build_release(),
+    }
 }
 
 fn kept(home: &Path) -> Result<RunDir> {

@@ -11,6 +11,7 @@ pub mod emulators;
 pub mod files;
 pub mod guest;
 mod host;
+mod kops;
 pub mod kubeadm;
 pub mod kubectl;
 pub mod lab;

@@ -29,7 +29,10 @@ pub async fn load_through(
     sources: &Sources,
 ) -> Result<Loaded> {
     let (documents, receipts) = read_through(agent, locations, sources).await?;
-    let (config, origins) = NodeConfig::parse(documents)?;
+    let (config, origins) = match agent.translated(&documents, sources).await? {
+        Some(translation) => translation,
+        None => NodeConfig::parse(documents)?,
+    };
     let loaded = Loaded {
         config,
         origins,

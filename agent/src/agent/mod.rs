@@ -6,6 +6,7 @@ pub mod drift;
 pub mod generations;
 pub mod history;
 mod instance;
+mod kops;
 pub mod loading;
 mod memo;
 pub mod pause;

@@ -156,8 +156,9 @@ impl Agent {
         }
         let lock = self.lock(deadline).await?;
         self.take_volume(loaded, deadline).await?;
+        let loaded = &*self.admitted(loaded, &lock, deadline).await?;
         // The daemon may have saved newer facts while it held the lock.
-        if loaded.config.uses_discovery() {
+        if loaded.config.uses_discovery() || loaded.config.foreign.is_some() {
             run = self.prepare(loaded, options.clone(), deadline).await?;
         }
         self.save_instance().await?;
@@ -184,6 +185,7 @@ impl Agent {
         } else {
             run.engine.apply(&lock).await?
         };
+        self.release(loaded, &report, deadline).await?;
         let sources = self.sources(loaded, Deadline::after(DELETION_PATIENCE))?;
         for warning in receipts::delete_originals(&self.root, &loaded.receipts, &sources).await? {
             log::warn!("{warning}");

@@ -23,7 +23,7 @@ use crate::source::{Deadline, Location, Sources};
 /// Read when no `--config` is given.
 const DEFAULT_CONFIG: &str = "/etc/nodeboot/config.d";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Globals {
     /// A file, a folder, a URL, userdata: or - for standard input, with an optional #sha256=HEX or
@@ -109,7 +109,7 @@ impl Globals {
     pub async fn inspection(&self) -> Result<Inspection> {
         let agent = self.node_agent().await?;
         let given = match self.config.is_empty() {
-            true => Vec::new(),
+            true => kops_config(&agent)?,
             false => self.locations(&agent)?,
         };
         Inspection::of(agent, given).await
@@ -142,6 +142,25 @@ impl Globals {
         }
     }
 
+    /// These flags with `config` as the one location. `cloud` is the default, if the config tells.
+    pub fn for_nodeup(&self, config: &str, cloud: Option<Option<Cloud>>) -> Result<Self, Problems> {
+        if !self.config.is_empty() {
+            return Err(Problems::one("nodeup takes --conf, not --config"));
+        }
+        // A tree belongs to no instance, unless the operator points at a metadata service.
+        let may_ask =
+            self.root.is_none() || std::env::var_os("AWS_EC2_METADATA_SERVICE_ENDPOINT").is_some();
+        let named = cloud.map(|it| {
+            it.filter(|_| may_ask)
+                .map_or(CloudChoice::None, CloudChoice::Named)
+        });
+        Ok(Self {
+            config: vec![config.into()],
+            cloud: self.cloud.or(named),
+            ..self.clone()
+        })
+    }
+
     /// The config, without what it refers to.
     pub async fn config(&self, agent: &Agent, deadline: Deadline) -> Result<Loaded> {
         loading::load(agent, &self.locations(agent)?, deadline).await
@@ -168,6 +187,9 @@ impl Globals {
             .iter()
             .map(parse)
             .collect::<Result<Vec<_>, _>>()?;
+        if locations.is_empty() && !agent.root.follow(DEFAULT_CONFIG)?.exists() {
+            locations = kops_config(agent)?;
+        }
         if locations.is_empty() {
             let folder = agent.root.follow(DEFAULT_CONFIG)?;
             if !folder.exists() {
@@ -195,6 +217,16 @@ impl Globals {
         loading::resolve(agent, &mut loaded, deadline).await?;
         Ok(loaded)
     }
+}
+
+/// The boot config that kOps's user data wrote, if this is such a node.
+fn kops_config(agent: &Agent) -> Result<Vec<Pinned>> {
+    let path = agent.root.follow("/opt/kops/conf/kube_env.yaml")?;
+    let location = path.exists().then_some(Location::Path(path));
+    Ok(Vec::from_iter(location.map(|location| Pinned {
+        location,
+        pin: None,
+    })))
 }
 
 /// What `plan` and `apply` cover.

@@ -12,9 +12,11 @@ mod doctor;
 mod enrol;
 mod etcd;
 mod flags;
+mod go_flags;
 mod init;
 mod install;
 mod lock;
+mod nodeup;
 mod output;
 mod plan;
 mod schema;
@@ -101,6 +103,8 @@ enum Command {
     Install(install::Args),
     /// Put what the config downloads into a machine image, and seal the image
     Bake(bake::Args),
+    /// Stand in for kOps's nodeup, with its flags
+    Nodeup(nodeup::Args),
     /// What the units of install run
     #[command(hide = true)]
     Boot { step: boot::Step },
@@ -125,7 +129,8 @@ enum Exit {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { globals, command } = Cli::parse();
+    let Cli { globals, command } =
+        Cli::parse_from(go_flags::rewritten(std::env::args_os().collect()));
     logging::start(globals.log_level());
     // Folders that nodeboot creates must not depend on who started it.
     umask(Mode::from_bits_truncate(0o022));
@@ -167,6 +172,7 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::UserData(args) => user_data::run(globals, args).await,
         Command::Install(args) => install::run(globals, args).await,
         Command::Bake(args) => bake::run(globals, args).await,
+        Command::Nodeup(args) => nodeup::run(globals, args).await,
         Command::Boot { step } => boot::run(globals, step).await,
         Command::Disk(args) => disk::run(globals, args).await,
         Command::Man { folder } => {

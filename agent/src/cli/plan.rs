@@ -42,7 +42,7 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     }))
 }
 
-fn describe(report: &Report) -> String {
+pub fn describe(report: &Report) -> String {
     let mut text = String::new();
     let mut line =
         |style: Style, line: &str| text += &format!("{style}{}{style:#}\n", printable(line));

@@ -4,6 +4,7 @@ pub mod cloud_dns;
 pub mod cluster_info;
 pub mod cri;
 pub mod etcd;
+pub mod kops_controller;
 pub mod kubeconfig;
 pub mod kubernetes;
 pub mod rfc2136;

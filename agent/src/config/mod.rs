@@ -10,6 +10,8 @@ pub mod discovery;
 pub mod disks;
 pub mod etcd;
 pub mod files;
+pub mod foreign;
+pub mod holder;
 pub mod hooks;
 pub mod identities;
 pub mod kernel;
@@ -17,6 +19,7 @@ pub mod kubelet;
 pub mod network;
 pub mod node;
 pub mod os;
+pub mod pod;
 mod problems;
 pub mod proxy;
 mod reading;
@@ -81,6 +84,9 @@ pub struct NodeConfig {
     pub tuning: tuning::Tuning,
     pub hooks: Vec<hooks::Hook>,
     pub daemon: daemon::Daemon,
+    /// Set only on the translation of another tool's config.
+    #[serde(skip)]
+    pub foreign: Option<foreign::Foreign>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -241,5 +247,6 @@ impl NodeConfig {
             .chain(self.containerd.private_values())
             .chain(self.discovery.secrets())
             .filter_map(Secret::inline)
+            .chain((self.foreign.iter().flat_map(|it| &it.secrets)).map(String::as_str))
     }
 }

@@ -13,7 +13,7 @@ pub const PATH: &str = "/var/lib/nodeboot/config.json";
 const FORMAT: u32 = 1;
 
 /// Which config locations a run was given. A run prunes only what the same ones installed.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Scope(pub Vec<String>);
 
 impl Scope {
@@ -24,7 +24,7 @@ impl Scope {
 }
 
 /// All that is needed to render the node, except for facts.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Loaded {
     pub config: NodeConfig,
     pub secrets: Secrets,
@@ -80,7 +80,9 @@ impl Loaded {
 
     /// With references left unread. `None` if secrets are written in the config itself.
     pub fn to_saved_without_secrets(&self) -> Option<String> {
-        let has_none = self.config.inline_secrets().next().is_none()
+        // A translation is not saved whole, and must not be applied in part.
+        let has_none = self.config.foreign.is_none()
+            && self.config.inline_secrets().next().is_none()
             && !has_credential_in_url(&serde_json::json!(self.config));
         has_none.then(|| self.saved_with(&Secrets::default(), Feed::default()))
     }

@@ -31,14 +31,16 @@ impl Ctr<'_> {
         Ok(Some(table.lines().skip(1).filter_map(row).collect()))
     }
 
-    /// Loads and unpacks the images of the tar archive that `archive` writes.
+    /// Loads and unpacks the images of the tar archive that `archive` writes. `alias` names them all.
     pub async fn import(
         &self,
         archive: impl FnOnce(&mut PipeWriter) -> std::io::Result<u64> + Send + 'static,
+        alias: Option<&str>,
         deadline: Deadline,
     ) -> Result<()> {
         let (input, mut feed) = std::io::pipe()?;
         let mut import = self.images("import");
+        import.args(alias.map(|name| format!("--index-name={name}")));
         import.args(["--local", "--snapshotter", &self.0.snapshotter, "-"]);
         let child = command::spawn(import.stdin(input))?;
         // Closes our copy of the reading end, so that the feed stops if ctr does.

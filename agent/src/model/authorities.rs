@@ -6,7 +6,8 @@ use super::Builder;
 use super::resource::{Certificate, ResourceId};
 use crate::config::at;
 use crate::config::control_plane::ControlPlane;
-use crate::config::values::{AbsolutePath, Secrets};
+use crate::config::holder::Holder;
+use crate::config::values::{Mode, Secrets};
 use crate::pki::{self, Issued, LeafSpec};
 
 /// The stems of the authorities' files.
@@ -53,8 +54,7 @@ impl Authority {
     /// Adds `<stem>.crt` and `<stem>.key`.
     pub fn issue(&self, stem: &str, leaf: LeafSpec, out: &mut Builder) -> ResourceId {
         out.add(Certificate {
-            path: AbsolutePath::known(format!("{stem}.crt")),
-            key_path: AbsolutePath::known(format!("{stem}.key")),
+            holder: Holder::pair(stem, Mode::PRIVATE),
             leaf,
             authority: self.signer.clone(),
         })

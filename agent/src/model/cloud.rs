@@ -71,7 +71,7 @@ pub fn extend_settings(config: &NodeConfig, facts: &Facts, settings: &mut Value)
 }
 
 /// Each interface keeps one address for itself. The CNI and kube-proxy need none.
-fn max_pods(vpc: AwsVpc, capacity: PodCapacity) -> u64 {
+pub fn max_pods(vpc: AwsVpc, capacity: PodCapacity) -> u64 {
     const HOST_NETWORK_PODS: u64 = 2;
     const PREFIX_SIZE: u64 = 16;
     let interfaces = capacity

@@ -21,7 +21,7 @@ pub fn template(config: &NodeConfig) -> Option<&'static str> {
 
 pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     out.render_component(at!["network"], Component::Containerd);
-    if config.runs_kubelet() {
+    if config.runs_kubelet() && config.foreign.is_none() {
         // Otherwise a restart of networkd, as after its update, deletes what the CNI added.
         let keep = UnitFile::section("Network")
             .set("ManageForeignRoutes", "no")

@@ -11,6 +11,10 @@ use crate::config::{NodeConfig, at};
 
 const CONFIG: &str = "/etc/kubernetes/credential-providers.yaml";
 
+fn path(config: &NodeConfig) -> &'static str {
+    (config.foreign.as_ref()).map_or(CONFIG, |it| it.layout.credential_providers)
+}
+
 fn binary<'a>(config: &'a NodeConfig, it: &'a CredentialProvider) -> Option<&'a AbsolutePath> {
     let installed = || Some(&config.asset(&it.name)?.install.as_ref()?.path);
     it.binary.as_ref().or_else(installed)
@@ -24,7 +28,7 @@ fn folder(config: &NodeConfig) -> Option<AbsolutePath> {
 pub fn extend_flags(config: &NodeConfig, flags: &mut CommandLine) {
     if let Some(folder) = folder(config) {
         flags.set("image-credential-provider-bin-dir", folder);
-        flags.set("image-credential-provider-config", CONFIG);
+        flags.set("image-credential-provider-config", path(config));
     }
 }
 
@@ -67,9 +71,11 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) {
     }));
     out.render(at!["kubelet", "credentialProviders"]);
     let mut all = config.kubelet.credential_providers.iter();
-    let file = out.add(match all.any(|it| !it.environment.is_empty()) {
-        true => Entry::secret(CONFIG, text),
-        false => Entry::file(CONFIG, text),
+    // kOps gives a provider only the region.
+    let may_hold_secrets = config.foreign.is_none() && all.any(|it| !it.environment.is_empty());
+    let file = out.add(match may_hold_secrets {
+        true => Entry::secret(path(config), text),
+        false => Entry::file(path(config), text),
     });
     out.feed(&file, &ResourceId::new(Kind::Unit, "kubelet.service"));
 }

@@ -53,6 +53,14 @@ pub fn overlay(base: &mut Value, fragment: &Fragment) {
     }
 }
 
+/// `base` with the map `further` laid over it.
+pub fn overlaid(mut base: Value, further: &Value) -> Value {
+    if let Value::Object(fields) = further {
+        overlay(&mut base, fields);
+    }
+    base
+}
+
 /// A program's flags, which the operator's replace by name.
 #[derive(Default)]
 pub struct CommandLine(BTreeMap<String, Vec<String>>);

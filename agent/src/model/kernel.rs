@@ -10,7 +10,7 @@ use super::{Builder, tuning, units};
 use crate::config::cluster::ProxyMode;
 use crate::config::kernel::{self, SysctlKey, SysctlValue};
 use crate::config::node::Swap;
-use crate::config::values::{Known, Name, UnitName};
+use crate::config::values::{AbsolutePath, Known, Name, UnitName};
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
 
@@ -42,8 +42,10 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         let dash = if need == Need::Optional { "-" } else { "" };
         let path = format!("/etc/sysctl.d/90-nodeboot-{}.conf", key.replace('/', "+"));
         let entry = Entry::file(path, format!("{NOTICE}{dash}{key} = {}\n", value.trim()));
-        let file = entry.path.clone();
-        out.add(entry);
+        let file = match &config.foreign {
+            Some(foreign) => AbsolutePath::known(foreign.layout.sysctls),
+            None => AbsolutePath::known(out.add(entry).name),
+        };
         out.add_after(
             Sysctl {
                 key,
@@ -65,7 +67,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
 
 pub fn swap(config: &NodeConfig, facts: &Facts) -> Swap {
     // A container sees its host's swap.
-    let default = match config.runs_kubelet() && !facts.container {
+    let default = match config.runs_kubelet() && config.foreign.is_none() && !facts.container {
         true => Swap::Off,
         false => Swap::Keep,
     };
@@ -73,6 +75,13 @@ pub fn swap(config: &NodeConfig, facts: &Facts) -> Swap {
 }
 
 fn modules(config: &NodeConfig) -> BTreeMap<Name, Need> {
+    if let Some(foreign) = &config.foreign {
+        return (foreign
+            .modules
+            .iter()
+            .map(|name| (name.clone(), Need::Optional)))
+        .collect();
+    }
     let defaults = [
         ("overlay", config.runs_containerd()),
         ("br_netfilter", config.runs_kubelet()),
@@ -113,6 +122,10 @@ fn modules(config: &NodeConfig) -> BTreeMap<Name, Need> {
 }
 
 fn sysctls(config: &NodeConfig, facts: &Facts) -> BTreeMap<SysctlKey, (SysctlValue, Need)> {
+    if let Some(foreign) = &config.foreign {
+        let given = foreign.sysctls.clone().into_iter();
+        return (given.map(|(key, value)| (key, (value, Need::Optional)))).collect();
+    }
     let bridge = config.network.bridge.iter().flat_map(|b| &b.pod_cidrs);
     let cluster = &config.cluster;
     let mut ranges = bridge

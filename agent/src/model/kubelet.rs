@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use super::formats::{self, CommandLine};
 use super::join::{self, Access};
 use super::resource::{Command, Component, Entry, Kind, ResourceId, Unit};
-use super::unit_file::{self, UnitFile};
+use super::unit_file;
 use super::{
-    Builder, assets, cloud, containerd, control_plane, credential_providers, disks, kernel, os,
-    proxy, sizing, tuning,
+    Builder, assets, cloud, containerd, control_plane, credential_providers, disks, foreign,
+    kernel, os, proxy, sizing, tuning,
 };
 use crate::config::node::Swap;
 use crate::config::values::{AbsolutePath, DnsName, Known, UnitName};
@@ -60,7 +60,8 @@ pub fn render(config: &NodeConfig, facts: &Facts, setup: Setup, out: &mut Builde
         )),
     ];
     inputs.extend(binary.asset);
-    let mut service = UnitFile::section("Service").command("ExecStart", &command);
+    let flags_file = config.foreign.as_ref().map(|it| &it.layout.kubelet_flags);
+    let mut service = foreign::start(&command, flags_file, &mut inputs, out);
     if let Some(access) = setup.access {
         inputs.extend(access.inputs);
         if access.bootstrap_kubeconfig.is_some() && settings["rotateCertificates"] == true {
@@ -102,9 +103,10 @@ pub fn render(config: &NodeConfig, facts: &Facts, setup: Setup, out: &mut Builde
 
 /// Never on a disk that may come back blank.
 pub fn config_path(config: &NodeConfig) -> &'static str {
-    match disks::holds(config, CONFIG) {
-        true => "/etc/kubernetes/kubelet-config.yaml",
-        false => CONFIG,
+    match &config.foreign {
+        Some(foreign) => foreign.layout.kubelet_config,
+        None if disks::holds(config, CONFIG) => "/etc/kubernetes/kubelet-config.yaml",
+        None => CONFIG,
     }
 }
 
@@ -140,9 +142,18 @@ pub fn cgroup_driver(config: &NodeConfig, facts: &Facts) -> CgroupDriver {
 }
 
 fn settings(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Value {
+    let mut settings = match config.foreign {
+        Some(_) => json!({}),
+        None => defaults(config, facts, access),
+    };
+    settings["apiVersion"] = json!("kubelet.config.k8s.io/v1beta1");
+    settings["kind"] = json!("KubeletConfiguration");
+    formats::overlay(&mut settings, &config.kubelet.config);
+    settings
+}
+
+fn defaults(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Value {
     let mut settings = json!({
-        "apiVersion": "kubelet.config.k8s.io/v1beta1",
-        "kind": "KubeletConfiguration",
         "authentication": {
             "anonymous": {"enabled": false},
             "webhook": {"enabled": access.is_some()},
@@ -191,7 +202,6 @@ fn settings(config: &NodeConfig, facts: &Facts, access: Option<&Access>) -> Valu
     cloud::extend_settings(config, facts, &mut settings);
     os::extend_settings(&config.os, facts, &mut settings);
     tuning::extend_settings(&config.tuning, &mut settings);
-    formats::overlay(&mut settings, &config.kubelet.config);
     settings
 }
 
@@ -204,6 +214,9 @@ fn flags(
     let mut flags = CommandLine::default();
     flags.set("config", config_path(config));
     credential_providers::extend_flags(config, &mut flags);
+    if config.foreign.is_some() {
+        return flags.with(&config.kubelet.flags);
+    }
     if let Some(access) = access {
         flags.set("kubeconfig", join::KUBECONFIG);
         flags.set_list("bootstrap-kubeconfig", access.bootstrap_kubeconfig);

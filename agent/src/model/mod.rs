@@ -6,22 +6,25 @@ mod assets;
 pub mod authorities;
 pub mod balancer;
 mod builder;
-mod cloud;
+pub mod cloud;
 mod cni;
 pub mod containerd;
 pub mod control_plane;
 mod credential_providers;
+pub mod credentials;
 pub mod delivery;
 pub mod discovery;
 mod disks;
 mod distro;
 pub mod etcd;
 mod files;
+mod foreign;
 pub mod formats;
 mod hooks;
 pub mod join;
 mod kernel;
 pub mod kubelet;
+pub mod nodeup;
 mod oneshot;
 mod os;
 mod packages;
@@ -53,6 +56,9 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     let mut out = Builder::default();
     assets::render(config, facts, &mut out);
     files::render(&config.files, secrets, &mut out);
+    if let Some(foreign) = &config.foreign {
+        foreign::render_files(foreign, &mut out);
+    }
     let proxy = proxy::render(config, secrets, facts, &mut out);
     packages::render(config, facts, &mut out);
     kernel::render(config, facts, &mut out);
@@ -75,9 +81,13 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     }
     let etcd = etcd::render(config, secrets, facts, &mut out);
     if config.runs_kubelet() {
-        let access = match config.control_plane {
-            Some(_) => control_plane::render(config, secrets, facts, etcd, &mut out),
-            None => join::render(config, secrets, &mut out),
+        let access = match (&config.foreign, &config.control_plane) {
+            (Some(foreign), _) => {
+                foreign::render_pods(foreign, &mut out);
+                None
+            }
+            (None, Some(_)) => control_plane::render(config, secrets, facts, etcd, &mut out),
+            (None, None) => join::render(config, secrets, &mut out),
         };
         let setup = kubelet::Setup {
             access,
@@ -103,7 +113,10 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
         users::own_files(config, facts, &users, &mut out);
     }
     distro::render(config, facts, &mut out);
-    cloud::hold_back_kubelet(facts, &mut out);
+    match &config.foreign {
+        Some(foreign) => foreign::arrange_units(foreign, &mut out),
+        None => cloud::hold_back_kubelet(facts, &mut out),
+    }
     units::protect_components(&mut out);
     out.finish()
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::assets::{Download, Extract, ImageName, PackageName};
 use crate::config::discovery::Discovery;
 use crate::config::files::Account;
+use crate::config::holder::Holder;
 use crate::config::kernel::{SysctlKey, SysctlValue};
 use crate::config::values::{AbsolutePath, HttpUrl, Mode, Name, Sha256, UnitName, text_value};
 use crate::pki::{Authority, LeafSpec};
@@ -90,6 +91,8 @@ pub enum Content {
     Public(Vec<u8>),
     /// Never shown.
     Sensitive(Vec<u8>),
+    /// A file that starts empty, and whose content is then another's.
+    Log,
     Folder,
     Symlink(String),
 }
@@ -98,7 +101,7 @@ impl Content {
     pub fn bytes(&self) -> Option<&[u8]> {
         match self {
             Self::Public(bytes) | Self::Sensitive(bytes) => Some(bytes),
-            Self::Folder | Self::Symlink(_) => None,
+            Self::Log | Self::Folder | Self::Symlink(_) => None,
         }
     }
 
@@ -107,6 +110,7 @@ impl Content {
         match self {
             Self::Public(bytes) | Self::Sensitive(bytes) => Sha256::of(bytes).to_string(),
             Self::Symlink(target) => format!("link {target}"),
+            Self::Log => "log".into(),
             Self::Folder => "folder".into(),
         }
     }
@@ -122,7 +126,7 @@ impl Entry {
     pub fn new(path: AbsolutePath, content: Content) -> Self {
         let mode = match content {
             Content::Public(_) => Mode::PUBLIC,
-            Content::Sensitive(_) => Mode::PRIVATE,
+            Content::Sensitive(_) | Content::Log => Mode::PRIVATE,
             Content::Folder | Content::Symlink(_) => Mode::EXECUTABLE,
         };
         Self {
@@ -246,6 +250,8 @@ pub struct Image {
     pub name: ImageName,
     /// `None` pulls it from its registry.
     pub archive: Option<Download>,
+    /// `name` is ours for the whole archive, since the names inside it are not known.
+    pub is_alias: bool,
     pub pinned: bool,
     pub store: ImageStore,
 }
@@ -276,8 +282,7 @@ pub enum CaSource {
 /// A key and its certificate, issued on the node.
 #[derive(Debug)]
 pub struct Certificate {
-    pub path: AbsolutePath,
-    pub key_path: AbsolutePath,
+    pub holder: Holder,
     pub leaf: LeafSpec,
     pub authority: Arc<Authority>,
 }
@@ -295,7 +300,7 @@ impl Spec {
             Self::Unit(unit) => (Kind::Unit, &*unit.name),
             Self::Image(image) => (Kind::Image, &*image.name),
             Self::PinnedCa(ca) => (Kind::Certificate, ca.path.as_str()),
-            Self::Certificate(certificate) => (Kind::Certificate, certificate.path.as_str()),
+            Self::Certificate(certificate) => (Kind::Certificate, certificate.holder.path.as_str()),
             Self::HostsBlock(_) => (Kind::Hosts, "/etc/hosts"),
             Self::Milestone(name) => (Kind::Milestone, *name),
         };
@@ -311,7 +316,7 @@ impl Spec {
                 placement: Placement::File(path, _),
                 ..
             }) => vec![path],
-            Self::Certificate(certificate) => vec![&certificate.path, &certificate.key_path],
+            Self::Certificate(certificate) => certificate.holder.paths(),
             _ => Vec::new(),
         }
     }
@@ -326,7 +331,7 @@ impl Spec {
 
     /// Whether other paths can lie below its own.
     pub fn can_hold_paths(&self) -> bool {
-        matches!(self, Self::Entry(entry) if entry.content.bytes().is_none())
+        matches!(self, Self::Entry(entry) if matches!(entry.content, Content::Folder | Content::Symlink(_)))
     }
 }
 

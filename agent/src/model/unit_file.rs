@@ -75,6 +75,19 @@ impl UnitFile {
         self
     }
 
+    /// Replaces `ExecStart` with `program`, whose arguments are the words of a variable.
+    pub fn start_with_variable(mut self, program: &AbsolutePath, variable: &str) -> Self {
+        self.0 += &format!(
+            "ExecStart=\nExecStart={} ${variable}\n",
+            word(program.as_str())
+        );
+        self
+    }
+
+    pub fn text(self) -> String {
+        self.0
+    }
+
     /// As nodeboot's drop-in for `unit`. It sorts first, so that the operator's win.
     pub fn dropin(self, unit: &str) -> Entry {
         self.at(path(&format!("{unit}.d/00-nodeboot.conf")).as_str())
@@ -118,6 +131,32 @@ pub fn environment(variables: &[(String, String)]) -> String {
     text
 }
 
+/// The variables of a text that [`environment`] wrote.
+pub fn read_environment(text: &str) -> Vec<(String, String)> {
+    let variable = |line: &str| {
+        let (name, quoted) = line.split_once("=\"")?;
+        let (mut letters, mut value) = (quoted.strip_suffix('"')?.chars(), String::new());
+        while let Some(letter) = letters.next() {
+            value.push(if letter == '\\' {
+                letters.next()?
+            } else {
+                letter
+            });
+        }
+        Some((name.to_owned(), value))
+    };
+    text.lines().filter_map(variable).collect()
+}
+
+/// The value of a variable that systemd splits into `words` again.
+pub fn splittable(words: &[String]) -> String {
+    let quoted = |word: &String| match word.contains([' ', '\t', '"', '\'', '\\']) {
+        true => format!("\"{}\"", word.replace('\\', "\\\\").replace('"', "\\\"")),
+        false => word.clone(),
+    };
+    Vec::from_iter(words.iter().map(quoted)).join(" ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -141,5 +180,6 @@ mod tests {
     fn a_variable_is_not_expanded() {
         let text = environment(&[("A".into(), "$b \"c\"".into())]);
         assert_eq!(text.lines().last(), Some(r#"A="\$b \"c\"""#));
+        assert_eq!(read_environment(&text)[0].1, "$b \"c\"");
     }
 }

@@ -5,9 +5,10 @@
 
 use super::formats::NOTICE;
 use super::oneshot::{Oneshot, on_path, shell};
-use super::resource::{Entry, ResourceId, Spec};
+use super::resource::{Certificate, Entry, ResourceId, Spec};
 use super::{Builder, packages, units};
 use crate::config::files::Account;
+use crate::config::holder::Holder;
 use crate::config::users::User;
 use crate::config::values::{Known, Mode, Secrets};
 use crate::config::{NodeConfig, at};
@@ -110,15 +111,26 @@ pub fn own_files(config: &NodeConfig, facts: &Facts, unit: &ResourceId, out: &mu
         **account != *"root" && names.any(|name| **name == **account)
     };
     let owned = out.ids(|resource| match &resource.spec {
-        Spec::Entry(entry) => entry.owner.iter().chain(&entry.group).any(is_ours),
+        Spec::Entry(Entry { owner, group, .. })
+        | Spec::Certificate(Certificate {
+            holder: Holder { owner, group, .. },
+            ..
+        }) => owner.iter().chain(group).any(is_ours),
         _ => false,
     });
     for id in owned {
         out.order(unit, &id);
-        let Some(Spec::Entry(entry)) = out.get_mut(&id).map(|it| &mut it.spec) else {
+        let Some(
+            Spec::Entry(Entry { owner, group, .. })
+            | Spec::Certificate(Certificate {
+                holder: Holder { owner, group, .. },
+                ..
+            }),
+        ) = out.get_mut(&id).map(|it| &mut it.spec)
+        else {
             continue;
         };
-        for account in entry.owner.iter_mut().chain(&mut entry.group) {
+        for account in owner.iter_mut().chain(group) {
             let user = config.users.iter().find(|user| *user.name == **account);
             if let Some(uid) = user.and_then(|user| user.uid).filter(|_| !facts.running) {
                 *account = Account::known(&uid.to_string());

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::resource::{Component, Kind, Need, Resource, ResourceId, Spec};
 use super::{Resources, containerd, join, kubelet};
+use crate::config::holder::KeyPlace;
 use crate::config::values::{AbsolutePath, UnitName};
 use crate::config::{NodeConfig, yaml};
 use crate::facts::Facts;
@@ -58,7 +59,11 @@ impl Watched {
             }
             let is_certificate = resource.id.kind == Kind::Certificate
                 || resource.id.name.contains("/kubernetes/") && resource.id.name.ends_with(".crt");
-            let path = resource.spec.location().filter(|_| is_certificate);
+            let is_kubeconfig = matches!(&resource.spec, Spec::Certificate(it) if matches!(it.holder.key, KeyPlace::Kubeconfig { .. }));
+            let path = resource
+                .spec
+                .location()
+                .filter(|_| is_certificate && !is_kubeconfig);
             watched.certificates.extend(path.cloned());
         }
         if config.runs_containerd() && watched.runs(Component::Containerd) {

@@ -54,6 +54,18 @@ impl Material<'_> {
 
 /// The CA bundle of a kubeconfig's first cluster.
 pub fn authority_of(kubeconfig: &Value) -> Option<String> {
-    let encoded = kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"].as_str()?;
-    String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()
+    embedded(&kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"])
+}
+
+/// The certificate and key inside a kubeconfig's first user. What is missing is empty.
+pub fn client_of(kubeconfig: &Value) -> super::Issued {
+    let user = &kubeconfig["users"][0]["user"];
+    super::Issued {
+        certificate: embedded(&user["client-certificate-data"]).unwrap_or_default(),
+        key: embedded(&user["client-key-data"]).unwrap_or_default(),
+    }
+}
+
+fn embedded(data: &Value) -> Option<String> {
+    String::from_utf8(BASE64_STANDARD.decode(data.as_str()?).ok()?).ok()
 }

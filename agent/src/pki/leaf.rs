@@ -35,7 +35,7 @@ pub struct LeafSpec {
 }
 
 /// A certificate, followed by its chain, and its key, as PEM.
-#[derive(Clone)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Issued {
     pub certificate: String,
     pub key: String,

@@ -7,6 +7,7 @@ pub mod kubeconfig;
 mod leaf;
 pub mod pin;
 mod request;
+mod rsa;
 mod subject;
 #[cfg(test)]
 mod tests;
@@ -18,5 +19,6 @@ pub use authority::{Authority, certificates, is_usable};
 pub use key::{PrivateKey, ServiceAccountKey, check_pair, random};
 pub use leaf::{Issued, LeafSpec, Usage};
 pub use request::SigningRequest;
+pub use rsa::RsaKey;
 pub use subject::Subject;
 pub use validity::Validity;

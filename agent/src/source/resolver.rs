@@ -33,7 +33,7 @@ pub async fn resolve(host: &str) -> Result<Vec<IpAddr>> {
 }
 
 /// hickory would also ask DNS for the family that the file lacks, and wait for a dead server.
-fn in_hosts_file(text: &str, host: &str) -> Vec<IpAddr> {
+pub fn in_hosts_file(text: &str, host: &str) -> Vec<IpAddr> {
     let host = host.trim_end_matches('.');
     let address_if_named = |line: &str| {
         let mut words = line.split('#').next()?.split_whitespace();

@@ -18,7 +18,7 @@ pub const REGION: &str = "eu-west-1";
 pub const ZONE: &str = "eu-west-1a";
 /// The account that moto gives to keys that it does not know.
 pub const ACCOUNT: &str = "123456789012";
-pub(super) const KEY: (&str, &str) = ("labkey", "labsecret");
+pub const KEY: (&str, &str) = ("labkey", "labsecret");
 
 /// An environment with moto, and with pip for the emulators that are only on PyPI.
 pub(super) fn python(lab: &Lab) -> Result<PathBuf> {

@@ -15,6 +15,7 @@ pub struct Request {
     pub line: String,
     /// By their names in lower case.
     headers: BTreeMap<String, String>,
+    pub body: Vec<u8>,
 }
 
 impl Request {
@@ -40,7 +41,12 @@ pub fn serve(
 
 fn exchange(mut stream: TcpStream, answer: impl Fn(&Request) -> (u16, String)) -> Result<()> {
     stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
-    let mut reader = BufReader::new(&stream);
+    let request = read_request(stream.peer_addr()?.ip(), &mut stream)?;
+    respond(&mut stream, answer(&request))
+}
+
+pub fn read_request(client: IpAddr, stream: impl Read) -> Result<Request> {
+    let mut reader = BufReader::new(stream);
     let lines = (&mut reader).lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let (line, _) = head
@@ -48,21 +54,20 @@ fn exchange(mut stream: TcpStream, answer: impl Fn(&Request) -> (u16, String)) -
         .and_then(|line| line.rsplit_once(' '))
         .context("no request")?;
     let headers = head.iter().filter_map(|line| line.split_once(": "));
-    let request = Request {
-        client: stream.peer_addr()?.ip(),
+    let mut request = Request {
+        client,
+        body: Vec::new(),
         line: line.into(),
         headers: headers
             .map(|(name, value)| (name.to_lowercase(), value.into()))
             .collect(),
     };
-    reader.read_exact(&mut vec![
-        0;
-        request
-            .header("content-length")
-            .parse()
-            .unwrap_or(0)
-    ])?;
-    let (status, body) = answer(&request);
+    request.body = vec![0; request.header("content-length").parse().unwrap_or(0)];
+    reader.read_exact(&mut request.body)?;
+    Ok(request)
+}
+
+pub fn respond(mut stream: impl Write, (status, body): (u16, String)) -> Result<()> {
     let length = body.len();
     Ok(write!(
         stream,

@@ -80,13 +80,47 @@ impl Payload {
     }
 
     pub fn image(&self, image: Image) -> Result<ImageArchive> {
+        self.build(image, "", |_| Ok(()))
+    }
+
+    /// With a stand-in for the `/go-runner` of upstream's images, which kOps's pods start.
+    pub fn image_with_runner(&self, image: Image) -> Result<ImageArchive> {
+        self.build(image, "-runner", |tree| {
+            files::link(
+                self.runtime(Containerd::V1)?.bin.join("busybox"),
+                tree.join("runner/busybox"),
+            )?;
+            let script = tree.join("go-runner");
+            files::write(
+                &script,
+                include_str!("../../guest-files/go-runner.sh").replacen(
+                    "/bin/sh",
+                    "/runner/busybox sh",
+                    1,
+                ),
+            )?;
+            Ok(std::fs::set_permissions(
+                script,
+                std::os::unix::fs::PermissionsExt::from_mode(0o755),
+            )?)
+        })
+    }
+
+    fn build(
+        &self,
+        image: Image,
+        variant: &str,
+        extend: impl FnOnce(&Path) -> Result<()> + Send,
+    ) -> Result<ImageArchive> {
         let (repository, tag) = image.repository_and_tag();
+        let tag = tag + variant;
         let file = format!("images/{repository}-{tag}.tar");
         let entry = self
             .cache
             .entry(&format!("image-{repository}-{tag}-1"), |dir| {
                 let (tree, archive) = (dir.join("tree"), dir.join("www").join(&file));
                 let config = self.fill(image, &tree)?;
+                extend(&tree)?;
                 pack(&tree, &image.name(), config, &archive)?;
                 files::write(dir.join("sha256"), files::sha256(archive)?)?;
                 files::remove_dir(tree)

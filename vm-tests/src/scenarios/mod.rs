@@ -11,6 +11,7 @@ mod guests;
 pub mod ha;
 mod install;
 mod kernel;
+mod kops;
 mod packages;
 mod pools;
 mod single;
@@ -101,6 +102,8 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("cloud-init", cloud_init::run, "A stock VM with cloud-init and only the output of user-data becomes a Ready node"),
     extended("bake", bake::run, "A running container is baked and sealed, and then turns Ready with no download"),
     extended("baked", baked::run, "Two VMs from one baked image turn Ready with no download, as distinct nodes"),
+    extended("kops-worker", kops::worker::run, "In nodeup's place: kOps's user data and a mock kops-controller make a Ready node"),
+    extended("kops-control-plane", kops::control_plane::run, "In nodeup's place: a state store in MinIO gives a healthy control plane"),
     extended("packages", packages::run, "The .deb, the .rpm, the arm64 binary, and the Terraform and Packer files"),
     extended("aws", aws::run, "On emulated AWS: config from S3, keys from SSM, seeds from tags, and joining by identity"),
     extended("volume", volume::run, "In VMs: a new member takes over the NVMe volume and the data of a destroyed one"),

@@ -21,26 +21,40 @@ async fn call<T: DeserializeOwned>(
     action: &str,
     parameters: &Parameters,
 ) -> Result<T> {
+    from_xml(&query(via, Service::Ec2, action, parameters).await?)
+}
+
+/// An action of EC2 or of Auto Scaling, which take the same form.
+pub(super) async fn query(
+    via: &Sources,
+    service: Service,
+    action: &str,
+    parameters: &Parameters,
+) -> Result<Vec<u8>> {
+    let version = match service {
+        Service::AutoScaling => "2011-01-01",
+        _ => "2016-11-15",
+    };
     let body = url::form_urlencoded::Serializer::new(String::new())
-        .extend_pairs([("Action", action), ("Version", "2016-11-15")])
+        .extend_pairs([("Action", action), ("Version", version)])
         .extend_pairs(parameters)
         .finish();
-    let what = format!("calling ec2:{action}");
+    let what = format!("calling {}:{action}", service.name());
     let answer = retry(&what, via.deadline, || async {
-        let mut call = Aws(via).call(Service::Ec2, None).await?;
+        let mut call = Aws(via).call(service, None).await?;
         call.method = Method::POST;
         call.headers = vec![("content-type", "application/x-www-form-urlencoded".into())];
         call.body = body.clone().into();
         Aws(via).fetch(&call).await
     });
-    from_xml(&answer.await.with_context(|| format!("failed {what}"))?)
+    answer.await.with_context(|| format!("failed {what}"))
 }
 
 /// How EC2 writes every list.
 #[derive(Deserialize)]
-struct Set<T> {
+pub(super) struct Set<T> {
     #[serde(default = "Vec::new")]
-    item: Vec<T>,
+    pub item: Vec<T>,
 }
 
 impl<T> Default for Set<T> {

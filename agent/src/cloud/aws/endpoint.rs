@@ -34,6 +34,7 @@ impl Region {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
+    AutoScaling,
     Ec2,
     Route53,
     S3,
@@ -46,6 +47,7 @@ impl Service {
     /// Its name in signatures and host names.
     pub fn name(self) -> &'static str {
         match self {
+            Self::AutoScaling => "autoscaling",
             Self::Ec2 => "ec2",
             Self::Route53 => "route53",
             Self::S3 => "s3",
@@ -58,6 +60,7 @@ impl Service {
     /// The endpoint that the environment names, if any.
     pub fn overridden(self, session: &Session) -> Result<Option<Url>> {
         let id = match self {
+            Self::AutoScaling => "AUTO_SCALING".into(),
             Self::Route53 => "ROUTE_53".into(),
             Self::SecretsManager => "SECRETS_MANAGER".into(),
             other => other.name().to_uppercase(),

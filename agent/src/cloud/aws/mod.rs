@@ -7,6 +7,7 @@ mod endpoint;
 pub mod identity;
 mod imds;
 mod instance;
+pub mod kops;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

@@ -18,7 +18,7 @@ impl Mode {
     pub const PRIVATE_FOLDER: Self = Self(0o700);
 
     /// Keeps the permission bits of an `st_mode`.
-    pub fn from_bits(bits: u32) -> Self {
+    pub const fn from_bits(bits: u32) -> Self {
         Self(bits & 0o7777)
     }
 

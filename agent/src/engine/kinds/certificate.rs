@@ -5,28 +5,32 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use tokio::task::block_in_place;
 
-use super::Verdict;
+use super::{Verdict, entry};
 use crate::clients::{cluster_info, sidecar};
-use crate::config::values::{AbsolutePath, Mode};
 use crate::engine::report::Action;
 use crate::engine::run::Run;
 use crate::engine::tree::{self, Placing, What};
 use crate::host::{clock, systemd};
-use crate::model::resource::{CaSource, Certificate, PinnedCa, Resource};
-use crate::pki::pin;
+use crate::model::credentials;
+use crate::model::resource::{CaSource, Certificate, Entry, PinnedCa, Resource};
+use crate::pki::{Issued, pin};
 use crate::source::Deadline;
 use crate::source::retry::{Fault, retry};
 
 /// A run holds the lock, so it fails rather than wait long. The next one waits again.
 const CLOCK_PATIENCE: Duration = Duration::from_secs(60);
 
-fn write(run: &Run, resource: &Resource, files: &[(&AbsolutePath, &str, Mode)]) -> Result<()> {
-    let placings = files.iter().map(|(path, text, mode)| Placing {
-        holder: None,
-        path,
-        what: What::Bytes(text.as_bytes(), (*mode).into()),
-    });
-    tree::place(run, &placings.collect::<Vec<_>>(), run.debts(&resource.id))
+fn write(run: &Run, resource: &Resource, files: &[Entry]) -> Result<()> {
+    let mut placings = Vec::new();
+    for file in files {
+        let bytes = file.content.bytes().unwrap_or_default();
+        placings.push(Placing {
+            holder: None,
+            path: &file.path,
+            what: What::Bytes(bytes, entry::attributes(run, file)?),
+        });
+    }
+    tree::place(run, &placings, run.debts(&resource.id))
 }
 
 /// The certificates of `bundle` that have a pinned key, and no others.
@@ -77,40 +81,58 @@ pub async fn fetch_ca(run: &Run, resource: &Resource, ca: &PinnedCa) -> Result<(
             }
         },
     };
-    block_in_place(|| write(run, resource, &[(&ca.path, &trusted, Mode::PUBLIC)]))
+    block_in_place(|| write(run, resource, &[Entry::file(ca.path.as_str(), trusted)]))
 }
 
 pub fn observe(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<Verdict> {
-    let (certificate, key) = (
-        run.root.text(&wanted.path)?,
-        run.root.text(&wanted.key_path)?,
-    );
-    if certificate.is_empty() && key.is_empty() {
+    let holder = &wanted.holder;
+    let texts = holder.paths().into_iter().map(|path| run.root.text(path));
+    let held = holder.recover(texts.collect::<Result<_>>()?);
+    if held == Issued::default() {
         return Ok(Verdict::change(
             resource,
             Action::Create,
             &wanted.leaf.common_name,
         ));
     }
-    Ok(
-        match (wanted.leaf).check(&wanted.authority, &certificate, &key, SystemTime::now()) {
-            Ok(()) if run.options.renew => {
-                Verdict::change(resource, Action::Update, "renewed on command")
-            }
-            Ok(()) => Verdict::Unchanged,
-            Err(defect) => Verdict::change(resource, Action::Update, defect.to_string()),
-        },
-    )
+    let checked = (wanted.leaf).check(
+        &wanted.authority,
+        &held.certificate,
+        &held.key,
+        SystemTime::now(),
+    );
+    if let Err(defect) = checked {
+        return Ok(Verdict::change(
+            resource,
+            Action::Update,
+            defect.to_string(),
+        ));
+    }
+    if run.options.renew {
+        return Ok(Verdict::change(
+            resource,
+            Action::Update,
+            "renewed on command",
+        ));
+    }
+    // A mode, an owner, or the rest of a kubeconfig may differ too.
+    for file in credentials::entries(holder, &held) {
+        if entry::observe(run, resource, &file)?.is_change() {
+            return Ok(Verdict::change(
+                resource,
+                Action::Update,
+                format!("{} differs", file.path),
+            ));
+        }
+    }
+    Ok(Verdict::Unchanged)
 }
 
 /// A crash between the two renames leaves a pair that does not match, which the next run sees.
 pub async fn issue(run: &Run, resource: &Resource, wanted: &Certificate) -> Result<()> {
     wait_for_the_clock(run).await?;
     let issued = wanted.authority.issue(&wanted.leaf, SystemTime::now())?;
-    let files = [
-        (&wanted.key_path, issued.key.as_str(), Mode::PRIVATE),
-        (&wanted.path, issued.certificate.as_str(), Mode::PUBLIC),
-    ];
+    let files = credentials::entries(&wanted.holder, &issued);
     block_in_place(|| write(run, resource, &files))
 }
 

@@ -52,6 +52,7 @@ fn describe(entry: &Entry) -> String {
     match &entry.content {
         Content::Public(_) => format!("mode {}", entry.mode),
         Content::Sensitive(_) => format!("mode {}, sensitive", entry.mode),
+        Content::Log => format!("mode {}, empty", entry.mode),
         Content::Folder => format!("folder, mode {}", entry.mode),
         Content::Symlink(target) => format!("link to {target}"),
     }
@@ -65,6 +66,7 @@ fn differences(run: &Run, entry: &Entry, real: &Path, found: &Metadata) -> Resul
                 found.is_symlink() && real.read_link().at("read", real)? == Path::new(target);
             return Ok(Vec::from_iter((!is_right).then(|| describe(entry))));
         }
+        Content::Log if found.is_file() => return Ok(differences),
         Content::Folder if found.is_dir() => {}
         Content::Public(wanted) | Content::Sensitive(wanted) if found.is_file() => {
             if found.len() != wanted.len() as u64 || fs::read(real)?.as_ref() != Some(wanted) {
@@ -89,7 +91,7 @@ fn differences(run: &Run, entry: &Entry, real: &Path, found: &Metadata) -> Resul
     Ok(differences)
 }
 
-fn attributes(run: &Run, entry: &Entry) -> Result<Attributes> {
+pub(super) fn attributes(run: &Run, entry: &Entry) -> Result<Attributes> {
     let may_chown = nix::unistd::geteuid().is_root();
     let number = |account: &Option<Account>, look_up: fn(&Root, &str) -> Result<u32>| match account
     {
@@ -155,6 +157,7 @@ pub fn apply(run: &Run, entries: &[(&Resource, &Entry)], vacated: &Vacated) -> R
                 Content::Public(bytes) | Content::Sensitive(bytes) => {
                     What::Bytes(bytes, attributes(run, entry)?)
                 }
+                Content::Log => What::Bytes(b"", attributes(run, entry)?),
                 Content::Folder => What::Folder(attributes(run, entry)?),
                 Content::Symlink(target) => What::Symlink(target),
             },

@@ -124,7 +124,8 @@ pub async fn apply(
             let feed = move |pipe: &mut _| {
                 std::io::copy(&mut assets::decompress(std::fs::File::open(path)?)?, pipe)
             };
-            ctr.import(feed, run.deadline).await?;
+            ctr.import(feed, image.is_alias.then_some(&image.name), run.deadline)
+                .await?;
         } else {
             pull(&image.store.socket, &image.name, run.deadline).await?;
         }

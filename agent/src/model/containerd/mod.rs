@@ -3,6 +3,10 @@
 mod registries;
 mod settings;
 
+pub use settings::{misplaced, runtime_plugin};
+
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::assets::{self, Binary};
@@ -10,9 +14,10 @@ use super::formats;
 use super::resource::{
     Command, Component, Entry, Image, ImageStore, Kind, ResourceId, Retention, Spec, Unit,
 };
-use super::unit_file::{self, UnitFile};
-use super::{Builder, cni, proxy};
+use super::unit_file;
+use super::{Builder, cni, foreign, proxy};
 use crate::config::assets::{Download, ImageName};
+use crate::config::foreign::Runtime;
 use crate::config::values::{AbsolutePath, Known, Secrets, UnitName};
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
@@ -29,6 +34,9 @@ pub fn unit() -> ResourceId {
 
 /// Where containerd listens.
 pub fn socket(config: &NodeConfig) -> AbsolutePath {
+    if let Some(foreign) = &config.foreign {
+        return foreign.socket.clone();
+    }
     let fragment = config.containerd.fragment().unwrap_or_default();
     let address = fragment
         .get("grpc")
@@ -75,6 +83,33 @@ pub fn render<'a>(
 ) -> Option<Client<'a>> {
     out.render_component(at!["containerd"], Component::Containerd);
     let binary = assets::binary(config, Program::Containerd, "bin/containerd", out)?;
+    let mut store = ImageStore {
+        ctr: ctr(&binary),
+        socket: socket(config),
+        snapshotter: settings::DEFAULT_SNAPSHOTTER.into(),
+    };
+    let mut pause_image = String::new();
+    if config
+        .foreign
+        .as_ref()
+        .is_none_or(|it| it.runtime != Runtime::Present)
+    {
+        let settings = service(config, secrets, facts, &binary, proxy, out)?;
+        (store.snapshotter, pause_image) = (settings.snapshotter, settings.pause_image);
+    }
+    images(config, facts, &pause_image, &store, out);
+    Some(Client { config, store })
+}
+
+/// Its config and its unit.
+fn service(
+    config: &NodeConfig,
+    secrets: &Secrets,
+    facts: &Facts,
+    binary: &Binary,
+    proxy: Option<&proxy::Environment>,
+    out: &mut Builder,
+) -> Option<settings::Settings> {
     let Some(version) = config.version(Program::Containerd) else {
         let message = "missing; containerd's config format depends on its version";
         out.problem(at!["versions", "containerd"], message);
@@ -85,8 +120,8 @@ pub fn render<'a>(
     let settings = out.checked(at!["containerd", "config"], settings)?;
 
     let text = match settings.has_credentials {
-        true => Entry::secret(CONFIG, settings.text),
-        false => Entry::file(CONFIG, settings.text),
+        true => Entry::secret(CONFIG, &*settings.text),
+        false => Entry::file(CONFIG, &*settings.text),
     };
     let mut inputs = vec![
         out.add(text),
@@ -96,11 +131,16 @@ pub fn render<'a>(
         )),
     ];
     inputs.extend(binary.asset.clone());
-    let command = Command {
+    let mut command = Command {
         program: binary.path.clone(),
         arguments: vec![format!("--config={CONFIG}")],
     };
-    let mut service = UnitFile::section("Service").command("ExecStart", &command);
+    let other = config.foreign.as_ref();
+    if let Some(Runtime::Installed { flags, .. }) = other.map(|it| &it.runtime) {
+        command.arguments.extend(flags.clone());
+    }
+    let flags_file = other.map(|it| &it.layout.containerd_flags);
+    let mut service = foreign::start(&command, flags_file, &mut inputs, out);
     if let Some(proxy) = proxy {
         service = proxy.attach(service, &mut inputs);
     }
@@ -127,18 +167,11 @@ pub fn render<'a>(
     after.extend(cni::template(config).map(|path| ResourceId::new(Kind::File, path)));
     out.add_after(Unit::started(UnitName::known(UNIT), inputs), after);
 
-    let socket = socket(config);
-    let endpoint = format!("unix://{socket}");
+    let endpoint = format!("unix://{}", socket(config));
     let crictl = json!({"runtime-endpoint": endpoint, "image-endpoint": endpoint});
     out.add(Entry::file("/etc/crictl.yaml", formats::yaml(&crictl)));
     registries::render(config, secrets, out);
-    let store = ImageStore {
-        ctr: ctr(&binary),
-        socket,
-        snapshotter: settings.snapshotter,
-    };
-    images(config, facts, &settings.pause_image, &store, out);
-    Some(Client { config, store })
+    Some(settings)
 }
 
 fn ctr(containerd: &Binary) -> AbsolutePath {
@@ -157,6 +190,23 @@ fn images(config: &NodeConfig, facts: &Facts, pause: &str, store: &ImageStore, o
             let pinned = image.pinned || pause.as_ref() == Ok(&image.name.normalized());
             add_image(image.stored_name(), archive, pinned, store, out);
         }
+    }
+    let Some(foreign) = &config.foreign else {
+        return;
+    };
+    for name in BTreeSet::from_iter(foreign.pulled.iter().map(ImageName::normalized)) {
+        add_image(name, None, false, store, out);
+    }
+    for archive in &foreign.archives {
+        let hash = hex::encode(archive.digest.bytes());
+        let image = Image {
+            name: ImageName::known(&format!("nodeboot.invalid/archive:{hash}")),
+            archive: Some(archive.clone()),
+            is_alias: true,
+            pinned: false,
+            store: store.clone(),
+        };
+        out.add_after(image, vec![unit()]);
     }
 }
 
@@ -181,6 +231,7 @@ fn add_image(
         Image {
             name,
             archive,
+            is_alias: false,
             pinned,
             store,
         },

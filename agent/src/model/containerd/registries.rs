@@ -33,7 +33,7 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) {
             let pem = secrets.get(key).unwrap_or_default();
             out.add(Entry::secret(path("client.key"), pem));
         }
-        out.add(Entry::file(path("hosts.toml"), hosts(registry, registries)));
+        out.add(Entry::file(path("hosts.toml"), hosts(registry, config)));
     }
 }
 
@@ -54,14 +54,15 @@ fn tls(registry: Option<&Registry>) -> Value {
 }
 
 /// Table by table, since their order is the order of the mirrors and a map would sort them.
-fn hosts(registry: &Registry, all: &[Registry]) -> String {
+fn hosts(registry: &Registry, config: &NodeConfig) -> String {
+    let all = &config.containerd.registries;
     let text = |table: Value| toml::to_string(&table).expect("TOML has strings and lists");
     let mirror = |url: &HttpUrl| {
         let host = &url.0[url::Position::BeforeHost..url::Position::AfterPort];
         let mut table = tls(all.iter().find(|other| *other.name == *host));
         table["capabilities"] = json!(["pull", "resolve"]);
         // Otherwise containerd would add another `/v2`, as it must not for a pull-through cache.
-        if url.0.path().trim_end_matches('/').contains("/v2/") {
+        if url.0.path().trim_end_matches('/').contains("/v2/") && config.foreign.is_none() {
             table["override_path"] = json!(true);
         }
         text(json!({"host": {url.trimmed(): table}}))

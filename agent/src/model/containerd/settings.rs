@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::REGISTRIES;
 use crate::config::NodeConfig;
+use crate::config::foreign::Runtime;
 use crate::config::values::{Fragment, ShortOrLong, Version};
 use crate::config::versions::Program;
 use crate::facts::{CgroupDriver, Facts};
@@ -23,6 +24,8 @@ const SERVER_KEYS: [&str; 6] = [
     "x509_key_pair_streaming",
 ];
 
+pub const DEFAULT_SNAPSHOTTER: &str = "overlayfs";
+
 pub struct Settings {
     pub text: String,
     pub pause_image: String,
@@ -36,6 +39,32 @@ enum Format {
     V3 = 3,
 }
 
+impl Format {
+    fn of(version: &Version) -> Self {
+        match version.series() < (2, 0) {
+            true => Self::V2,
+            false => Self::V3,
+        }
+    }
+}
+
+/// The plugin that has CRI's settings for running containers.
+pub fn runtime_plugin(version: &Version) -> &'static str {
+    match Format::of(version) {
+        Format::V2 => CRI_SERVER,
+        Format::V3 => CRI_RUNTIME,
+    }
+}
+
+/// Says so if this containerd would ignore a part of `fragment`.
+pub fn misplaced(fragment: &Fragment, version: &Version) -> Option<String> {
+    let format = Format::of(version);
+    let (reason, number) = (foreign_part(fragment, format)?, format as u8);
+    Some(format!(
+        "{reason}, but containerd {version} gets config version {number} and would ignore it; rewrite it for that version"
+    ))
+}
+
 /// `credentials` is the table `registry.configs`, or null.
 pub fn build(
     config: &NodeConfig,
@@ -43,20 +72,23 @@ pub fn build(
     version: &Version,
     credentials: Value,
 ) -> Result<Settings, String> {
-    let format = if version.series() < (2, 0) {
-        Format::V2
-    } else {
-        Format::V3
-    };
-    let fragment = config.containerd.fragment()?;
-    if let Some(reason) = foreign_part(&fragment, format) {
-        let number = format as u8;
-        return Err(format!(
-            "{reason}, but containerd {version} gets config version {number} and would ignore it; rewrite it for that version"
-        ));
-    }
+    let (format, fragment) = (Format::of(version), config.containerd.fragment()?);
     let mut settings = defaults(config, facts, version, format, credentials);
     formats::overlay(&mut settings, &fragment);
+    let mut verbatim = None;
+    match config.foreign.as_ref().map(|it| &it.runtime) {
+        Some(Runtime::Installed {
+            verbatim: Some(text),
+            ..
+        }) => {
+            settings = toml::from_str(text)
+                .map_err(|_| "the config that overrides it is not valid TOML")?;
+            verbatim = Some(text.clone());
+        }
+        // The cluster's other nodes run with that part ignored, so it is only warned of.
+        Some(_) => {}
+        None => misplaced(&fragment, version).map_or(Ok(()), Err)?,
+    }
 
     let plugins = &settings["plugins"];
     let (images, pause_image, snapshotter) =
@@ -73,15 +105,18 @@ pub fn build(
             ),
         };
     let registry = &images["registry"];
-    if !registry["mirrors"].is_null() && registry["config_path"] != "" {
+    let has_folder = registry["config_path"]
+        .as_str()
+        .is_some_and(|it| !it.is_empty());
+    if !registry["mirrors"].is_null() && has_folder {
         return Err("containerd refuses `registry.mirrors` beside `config_path`; use `containerd.registries`".into());
     }
     let text =
         toml::to_string(&settings).map_err(|cause| format!("is not valid as TOML: {cause}"))?;
     Ok(Settings {
-        text: format!("{NOTICE}{text}"),
+        text: verbatim.unwrap_or_else(|| format!("{NOTICE}{text}")),
         pause_image: pause_image.as_str().unwrap_or_default().into(),
-        snapshotter: snapshotter.as_str().unwrap_or("overlayfs").into(),
+        snapshotter: snapshotter.as_str().unwrap_or(DEFAULT_SNAPSHOTTER).into(),
         has_credentials: ["configs", "auths", "headers"]
             .iter()
             .any(|key| !registry[key].is_null()),
@@ -95,13 +130,15 @@ fn defaults(
     format: Format,
     credentials: Value,
 ) -> Value {
-    let systemd_cgroup = kubelet::cgroup_driver(config, facts) == CgroupDriver::Systemd;
+    // In another tool's cluster, containerd's own defaults stand wherever they do on its other nodes.
+    let is_ours = config.foreign.is_none();
+    let systemd_cgroup = !is_ours || kubelet::cgroup_driver(config, facts) == CgroupDriver::Systemd;
     let mut runc = json!({
         "runtime_type": "io.containerd.runc.v2",
         "options": {"SystemdCgroup": systemd_cgroup},
     });
     // By its path, or a runc from the distribution could come first.
-    if let Some(path) = super::runc(config) {
+    if let Some(path) = super::runc(config).filter(|_| is_ours) {
         runc["options"]["BinaryName"] = json!(path);
     }
     // Distributions build containerd with other defaults for these.
@@ -117,27 +154,35 @@ fn defaults(
         network["conf_template"] = json!(template);
     }
     let mut runtime = json!({
-        "cni": network,
         "containerd": {"default_runtime_name": "runc", "runtimes": {"runc": runc}},
     });
+    if is_ours {
+        runtime["cni"] = network;
+    }
     if !facts.can_lower_oom_score {
         runtime["restrict_oom_score_adj"] = json!(true);
     }
     runtimes::extend_settings(&config.runtimes, &mut runtime);
 
-    let (pause, mut registry) = (pause_image(config), json!({"config_path": REGISTRIES}));
+    let mut images = json!({});
+    if is_ours || !config.containerd.registries.is_empty() {
+        images["registry"]["config_path"] = json!(REGISTRIES);
+    }
     if !credentials.is_null() {
-        registry["configs"] = credentials;
+        images["registry"]["configs"] = credentials;
+    }
+    if is_ours || config.containerd.pause_image.is_some() {
+        *match format {
+            Format::V2 => &mut images["sandbox_image"],
+            Format::V3 => &mut images["pinned_images"]["sandbox"],
+        } = json!(pause_image(config));
     }
     let plugins = match format {
         Format::V2 => {
-            runtime["sandbox_image"] = json!(pause);
-            runtime["registry"] = registry;
             choose_snapshotter(config, &mut runtime["containerd"]);
-            json!({CRI_SERVER: runtime})
+            json!({CRI_SERVER: formats::overlaid(runtime, &images)})
         }
         Format::V3 => {
-            let mut images = json!({"pinned_images": {"sandbox": pause}, "registry": registry});
             choose_snapshotter(config, &mut images);
             if config.containerd.snapshotter.is_some() && version.series() >= (2, 1) {
                 // The transfer service, which pulls by default, unpacks for overlayfs only.

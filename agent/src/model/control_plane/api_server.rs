@@ -5,9 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use serde_json::{Value, json};
 
 use super::Member;
-use super::static_pod::{Health, StaticPod};
+use super::static_pod::StaticPod;
 use crate::config::components::{Admission, Audit, Host, Oidc};
 use crate::config::control_plane::{ENCRYPTION_KEYS, SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC};
+use crate::config::pod::Health;
 use crate::config::values::Fragment;
 use crate::config::{NodeConfig, at};
 use crate::model::discovery::{API_PORT, Names};
@@ -91,12 +92,8 @@ pub(super) fn render(member: &Member, etcd: etcd::Access, out: &mut Builder) {
     if facts.running && config.runs_etcd() && facts.seat.is_none() {
         return;
     }
-    let health = Health {
-        port: API_PORT,
-        // Restarting the API server does not bring etcd back.
-        liveness: "/livez?exclude=etcd",
-        readiness: "/readyz",
-    };
+    // Restarting the API server does not bring etcd back.
+    let health = Health::https(API_PORT, "/livez?exclude=etcd", "/readyz");
     pod.render(member, &plane.api_server, health, "250m", out);
 }
 

@@ -1,9 +1,10 @@
 //! The controller manager's and the scheduler's pods. Each talks to its own member's API server.
 
 use super::api_server::FRONT_PROXY_CLIENT;
-use super::static_pod::{Health, StaticPod};
+use super::static_pod::StaticPod;
 use super::{Member, client_kubeconfig, local_url};
 use crate::config::control_plane::SERVICE_ACCOUNT_KEY;
+use crate::config::pod::Health;
 use crate::model::Builder;
 
 pub(super) fn render(member: &Member, out: &mut Builder) {
@@ -29,11 +30,7 @@ pub(super) fn render(member: &Member, out: &mut Builder) {
             "cloud-provider",
             cluster.external_cloud_provider.then_some("external"),
         );
-    let health = Health {
-        port: 10257,
-        liveness: "/healthz",
-        readiness: "/healthz",
-    };
+    let health = Health::https(10257, "/healthz", "/healthz");
     manager.render(
         member,
         &member.plane.controller_manager,
@@ -43,11 +40,7 @@ pub(super) fn render(member: &Member, out: &mut Builder) {
     );
 
     let scheduler = controller(member, "kube-scheduler", out);
-    let health = Health {
-        port: 10259,
-        liveness: "/livez",
-        readiness: "/readyz",
-    };
+    let health = Health::https(10259, "/livez", "/readyz");
     scheduler.render(member, &member.plane.scheduler, health, "100m", out);
 }
 

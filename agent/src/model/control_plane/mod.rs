@@ -2,6 +2,7 @@
 
 mod api_server;
 mod controllers;
+pub(super) mod manifest;
 mod static_pod;
 
 use super::authorities::{self, Authority};

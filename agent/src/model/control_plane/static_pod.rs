@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::Member;
+use super::{Member, manifest};
 use crate::config::at;
 use crate::config::components::{Component, Mount};
-use crate::config::values::{AbsolutePath, Sha256};
+use crate::config::pod::{Health, HostMount, Pod};
+use crate::config::values::{AbsolutePath, Mode};
 use crate::config::versions::Program;
 use crate::model::authorities::Authority;
-use crate::model::formats::{self, CommandLine};
-use crate::model::resource::{Entry, ResourceId, Spec};
+use crate::model::formats::CommandLine;
+use crate::model::resource::{Entry, ResourceId};
 use crate::model::{Builder, kubelet};
 use crate::pki::LeafSpec;
 
@@ -25,12 +26,6 @@ pub struct StaticPod {
     pub needs: Vec<ResourceId>,
     /// Files that it reads only once. Their hash is in the pod, so that a change restarts it.
     pub reads_once: Vec<ResourceId>,
-}
-
-pub struct Health {
-    pub port: u16,
-    pub liveness: &'static str,
-    pub readiness: &'static str,
 }
 
 impl StaticPod {
@@ -109,81 +104,31 @@ impl StaticPod {
                     .map(|file| file.id.clone()),
             );
         }
-        self.annotations
-            .insert("nodeboot/inputs", fingerprint(&self.reads_once, out));
 
         // kubelet would expand `$(NAME)`, and turn `$$` into `$`.
-        let flags = self
-            .flags
-            .with(&own.flags)
-            .into_iter()
-            .map(|flag| flag.replace('$', "$$"));
-        let numbered = || {
-            self.mounts
-                .iter()
-                .enumerate()
-                .map(|(index, mount)| (format!("mount-{index}"), mount))
-        };
-        let probe = |path, period: u32, failures: u32| {
-            json!({
-                "httpGet": {"scheme": "HTTPS", "host": "127.0.0.1", "port": health.port, "path": path},
-                "periodSeconds": period, "timeoutSeconds": 15, "failureThreshold": failures,
-            })
-        };
-        let mut pod: Value = json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {
-                "name": self.name,
-                "namespace": "kube-system",
-                "labels": {"component": self.name, "tier": "control-plane"},
-                "annotations": self.annotations,
-            },
-            "spec": {
-                "hostNetwork": true,
+        let flags = self.flags.with(&own.flags).into_iter();
+        let flags = flags.map(|flag| flag.replace('$', "$$"));
+        let command = [self.name.to_owned()].into_iter().chain(flags).collect();
+        let path = AbsolutePath::known(format!("{}/{}.yaml", kubelet::MANIFESTS, self.name));
+        let mount = |mount: Mount| HostMount::new(mount.path, mount.writable);
+        let pod = Pod {
+            mounts: self.mounts.into_iter().map(mount).collect(),
+            labels: [
+                ("component", self.name.into()),
+                ("tier", "control-plane".into()),
+            ]
+            .into(),
+            annotations: self.annotations,
+            health: Some(health),
+            container: json!({"resources": {"requests": {"cpu": cpu}}}),
+            spec: json!({
                 "priorityClassName": "system-node-critical",
                 // kubelet cannot look the class up before the API server runs.
                 "priority": 2_000_001_000,
                 "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
-                "containers": [{
-                    "name": self.name,
-                    "image": image,
-                    "command": Vec::from_iter([self.name.to_owned()].into_iter().chain(flags)),
-                    "resources": {"requests": {"cpu": cpu}},
-                    "startupProbe": probe(health.liveness, 2, 150),
-                    "livenessProbe": probe(health.liveness, 10, 8),
-                    "readinessProbe": probe(health.readiness, 2, 3),
-                    "volumeMounts": Vec::from_iter(numbered().map(|(name, mount)| {
-                        json!({"name": name, "mountPath": mount.path, "readOnly": !mount.writable})
-                    })),
-                }],
-                "volumes": Vec::from_iter(numbered().map(|(name, mount)| {
-                    json!({"name": name, "hostPath": {"path": mount.path}})
-                })),
-            },
-        });
-        pod["metadata"]["annotations"][crate::model::watched::REVISION] =
-            json!(Sha256::of(pod.to_string().as_bytes()));
-        let manifest = Entry::secret(format!("{}/{}.yaml", kubelet::MANIFESTS, self.name), "");
-        let content = crate::model::resource::Content::Public(formats::yaml(&pod).into());
-        out.add_after(
-            Entry {
-                content,
-                ..manifest
-            },
-            [self.needs, self.reads_once].concat(),
-        );
+            }),
+            ..Pod::new(self.name, path, Mode::PRIVATE, image, command)
+        };
+        manifest::render(&pod, self.needs, self.reads_once, out);
     }
-}
-
-fn fingerprint(files: &[ResourceId], out: &Builder) -> String {
-    let specs = files
-        .iter()
-        .filter_map(|id| Some(&out.resources[out.resources.position(id)?].spec));
-    let hashes = specs.filter_map(|spec| match spec {
-        Spec::Entry(entry) => Some(Sha256::of(entry.content.bytes()?).to_string()),
-        Spec::Asset(asset) => Some(asset.download.digest.to_string()),
-        _ => None,
-    });
-    Sha256::of(hashes.collect::<String>().as_bytes()).to_string()
 }

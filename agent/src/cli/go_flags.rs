@@ -1,0 +1,100 @@
+//! nodeup's command line, which is in Go's syntax, rewritten as that of `nodeboot nodeup`.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::Parser;
+
+use super::{Cli, Command};
+
+pub const NODEUP: &str = "nodeup";
+
+/// Flags that take no value, unless it follows an `=`.
+const SWITCHES: [&str; 5] = ["dryrun", "install-systemd-unit", "json", "quiet", "verbose"];
+/// klog's flags. nodeboot logs to the journal or to standard error, whatever they say.
+const LOG_SWITCHES: &str = "add_dir_header alsologtostderr legacy_stderr_threshold_behavior \
+                            logtostderr one_output skip_headers skip_log_headers";
+const LOG_SETTINGS: &str = "alsologtostderrthreshold log_backtrace_at log_dir log_file \
+                            log_file_max_size stderrthreshold vmodule";
+
+/// The process's arguments, changed only if it is to be nodeup.
+pub fn rewritten(mut words: Vec<OsString>) -> Vec<OsString> {
+    let program = words
+        .first()
+        .and_then(|program| Path::new(program).file_name());
+    if program.is_some_and(|name| name == NODEUP) {
+        words.insert(1, NODEUP.into());
+    }
+    let is_command = |end: &usize| {
+        words[*end] == NODEUP
+            && Cli::try_parse_from(&words[..=*end])
+                .is_ok_and(|cli| matches!(cli.command, Command::Nodeup(_)))
+    };
+    if let Some(end) = (1..words.len()).find(is_command) {
+        let flags = words.split_off(end + 1);
+        words.extend(in_our_syntax(flags));
+    }
+    words
+}
+
+/// What it does not understand passes through, for clap to refuse.
+fn in_our_syntax(words: Vec<OsString>) -> Vec<OsString> {
+    let (mut words, mut ours) = (words.into_iter(), Vec::new());
+    while let Some(word) = words.next() {
+        let flag = word.to_str().and_then(|text| text.strip_prefix('-'));
+        let Some(flag) = flag.map(|text| text.strip_prefix('-').unwrap_or(text)) else {
+            ours.push(word);
+            continue;
+        };
+        let (name, given) = flag
+            .split_once('=')
+            .map_or((flag, None), |(name, it)| (name, Some(it)));
+        let is_in = |list: &str| list.split(' ').any(|listed| listed == name);
+        if matches!(name, "h" | "help") {
+            ours.push("--help".into());
+        } else if SWITCHES.contains(&name) {
+            // As in Go, the last one counts.
+            ours.retain(|earlier| *earlier != *format!("--{name}"));
+            match given.unwrap_or("true") {
+                "1" | "t" | "T" | "true" | "True" | "TRUE" => ours.push(format!("--{name}").into()),
+                "0" | "f" | "F" | "false" | "False" | "FALSE" => {}
+                _ => ours.push(format!("--{flag}").into()),
+            }
+        } else if !is_in(LOG_SWITCHES) {
+            let mut rewritten = OsString::from(format!("--{name}"));
+            if let Some(value) = given.map(OsString::from).or_else(|| words.next()) {
+                rewritten.extend(["=".into(), value]);
+            }
+            ours.extend((!is_in(LOG_SETTINGS)).then_some(rewritten));
+        }
+    }
+    ours
+}
+
+#[cfg(test)]
+mod tests {
+    fn rewritten(line: &str) -> String {
+        let words = super::rewritten(line.split(' ').map(Into::into).collect());
+        words.join(" ".as_ref()).into_string().unwrap()
+    }
+
+    #[test]
+    fn every_spelling_of_go_becomes_ours() {
+        assert_eq!(
+            rewritten(
+                "./nodeup -conf a -retries -1 --v=8 -logtostderr -vmodule x=1 -dryrun -json=0"
+            ),
+            "./nodeup nodeup --conf=a --retries=-1 --v=8 --dryrun"
+        );
+        assert_eq!(
+            rewritten("nodeboot --root nodeup nodeup -dryrun -dryrun=false -conf=a"),
+            "nodeboot --root nodeup nodeup --conf=a"
+        );
+    }
+
+    #[test]
+    fn another_command_keeps_its_words() {
+        let line = "nodeboot apply -c nodeup -v";
+        assert_eq!(rewritten(line), line);
+    }
+}

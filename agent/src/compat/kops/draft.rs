@@ -1,0 +1,104 @@
+//! The config that a translation writes.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::config::foreign::{FlagsFile, Foreign, Layout};
+use crate::config::values::{AbsolutePath, Known, Mode, UnitName};
+use crate::config::{Document, NodeConfig, Origins, Problems};
+
+pub const KUBELET_UNIT: &str = "kubelet.service";
+pub const CONTAINERD_UNIT: &str = "containerd.service";
+/// Only root reads it, and nobody writes it.
+pub const READ_ONLY: Mode = Mode::from_bits(0o400);
+
+/// Where a kOps node has the files that nodeboot generates. Hooks and add-ons know these paths.
+pub const LAYOUT: Layout = Layout {
+    kubelet_config: "/var/lib/kubelet/kubelet.conf",
+    kubelet_flags: FlagsFile {
+        path: "/etc/sysconfig/kubelet",
+        variable: "DAEMON_ARGS",
+    },
+    credential_providers: "/var/lib/kubelet/credential-provider.conf",
+    containerd_flags: FlagsFile {
+        path: "/etc/sysconfig/containerd",
+        variable: "CONTAINERD_OPTS",
+    },
+    sysctls: "/etc/sysctl.d/99-k8s-general.conf",
+};
+
+pub struct Draft {
+    /// In the form that an operator would write, so that it passes the same checks.
+    pub sections: Value,
+    pub foreign: Foreign,
+    pub warnings: Vec<String>,
+}
+
+impl Draft {
+    pub fn new(socket: AbsolutePath) -> Self {
+        Self {
+            sections: json!({"apiVersion": "nodeboot/v1", "kind": "NodeConfig", "daemon": {"enabled": false}}),
+            foreign: Foreign::new(LAYOUT, socket),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Adds an item to one of the lists, and gives it for further settings.
+    pub fn push(&mut self, section: &str, item: Value) -> &mut Value {
+        let list = &mut self.sections[section];
+        match list {
+            Value::Array(items) => items.push(item),
+            _ => *list = json!([item]),
+        }
+        let last = list.as_array().map_or(0, |items| items.len() - 1);
+        &mut list[last]
+    }
+
+    /// A file. Unless everybody may read it, no diff shows it.
+    pub fn file(&mut self, path: &str, content: impl AsRef<[u8]>, mode: Mode) -> &mut Value {
+        let file = json!({
+            "path": path, "mode": mode, "sensitive": !mode.is_world_readable(),
+            "content": BASE64_STANDARD.encode(content), "encoding": "base64",
+        });
+        self.push("files", file)
+    }
+
+    pub fn folder(&mut self, path: &str) -> &mut Value {
+        self.push("files", json!({"path": path, "directory": true}))
+    }
+
+    /// A unit that is enabled and runs.
+    pub fn service(&mut self, name: &str, content: &str) -> &mut Value {
+        let unit = json!({"name": name, "content": content, "enabled": true});
+        self.push("units", unit)
+    }
+
+    /// Has nodeboot start `then` only once `first` is up.
+    pub fn order(&mut self, first: &str, then: &str) {
+        let pair = (UnitName::known(first), UnitName::known(then));
+        self.foreign.order.push(pair);
+    }
+
+    pub fn package(&mut self, name: &str) {
+        let mut listed = self.sections["packages"].as_array().into_iter().flatten();
+        if listed.all(|other| other != name) {
+            self.push("packages", json!(name));
+        }
+    }
+
+    /// An account that a pod runs as, and that owns its keys.
+    pub fn user(&mut self, name: &str, uid: u32, home: Option<&str>) {
+        let user = json!({"name": name, "uid": uid, "system": true, "shell": "/sbin/nologin", "home": home});
+        self.push("users", user);
+    }
+
+    pub fn finish(self, name: &str) -> Result<(NodeConfig, Origins), Problems> {
+        let document = Document {
+            name: format!("{name}, as translated"),
+            bytes: self.sections.to_string().into_bytes(),
+        };
+        let (mut config, origins) = NodeConfig::parse(vec![document])?;
+        config.foreign = Some(self.foreign);
+        Ok((config, origins))
+    }
+}

@@ -1,0 +1,72 @@
+//! protokube, which keeps the gossip names of a cluster without DNS in `/etc/hosts`.
+
+use serde_json::json;
+
+use super::assets::Assets;
+use super::draft::Draft;
+use super::flags::Flags;
+use super::{Node, pods};
+use crate::config::values::{AbsolutePath, Mode};
+use crate::model::resource::Command;
+use crate::model::unit_file::{self, UnitFile};
+
+const NAME: &str = "protokube";
+const FOLDER: &str = "/opt/kops/bin";
+const UNIT: &str = "protokube.service";
+const ENVIRONMENT: &str = "/etc/sysconfig/protokube";
+
+pub fn translate(node: &Node, assets: &Assets, draft: &mut Draft) {
+    let has_addresses = !node.is_control_plane() && !node.boot.api_addresses.is_empty();
+    if !node.uses_gossip() || has_addresses {
+        return;
+    }
+    assets.install(NAME, FOLDER, NAME, draft);
+    let variables = [node.inputs.variables.clone(), pods::proxy_variables(node)].concat();
+    let is_secret = variables.iter().any(|(name, _)| name.contains("SECRET"));
+    let mode = if is_secret {
+        Mode::PRIVATE
+    } else {
+        Mode::PUBLIC
+    };
+    draft.file(ENVIRONMENT, unit_file::environment(&variables), mode);
+
+    let mut flags = Flags::default();
+    flags
+        .set("cloud", node.instance.map_or("metal", |_| "aws"))
+        .set("containerized", "false")
+        .set("gossip", "true")
+        .set("v", "4");
+    let primary = node.config.get("GossipConfig");
+    for (settings, suffix) in [(primary.get("secondary"), "-secondary"), (primary, "")] {
+        for key in ["protocol", "listen", "secret"] {
+            // An empty second protocol turns off protokube's default one.
+            let value = match (key, suffix) {
+                ("protocol", "-secondary") => settings.get(key).any_text(),
+                _ => settings.get(key).text(),
+            };
+            let Some(value) = value else { continue };
+            flags.set(&format!("gossip-{key}{suffix}"), &value);
+            draft
+                .foreign
+                .secrets
+                .extend((key == "secret").then_some(value));
+        }
+    }
+    let command = Command {
+        program: AbsolutePath::known(format!("{FOLDER}/{NAME}")),
+        arguments: flags.words(),
+    };
+    let inputs = json!([command.program, ENVIRONMENT]);
+    let dropin = UnitFile::section("Service").command("ExecStart", &command);
+    let unit = draft.service(
+        UNIT,
+        include_str!("../../../../units/kops/protokube.service"),
+    );
+    unit["dropins"] = json!([{"name": "10-kops", "content": dropin.text()}]);
+    unit["restartOn"] = inputs;
+
+    // Without it, kops-controller's name does not resolve.
+    if let Some(enrolment) = &mut draft.foreign.enrolment {
+        enrolment.prerequisites = vec![NAME, ENVIRONMENT, UNIT];
+    }
+}

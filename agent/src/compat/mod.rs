@@ -1,0 +1,3 @@
+//! Other tools' configs, translated into our own types. No I/O.
+
+pub mod kops;

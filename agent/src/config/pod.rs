@@ -1,0 +1,102 @@
+//! A static pod of one of Kubernetes's programs, as plain data.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::values::{AbsolutePath, Mode};
+
+#[derive(Clone, PartialEq)]
+pub struct Pod {
+    pub name: &'static str,
+    /// Of its manifest.
+    pub path: AbsolutePath,
+    pub mode: Mode,
+    pub image: String,
+    /// kubelet expands `$(NAME)` in these.
+    pub command: Vec<String>,
+    pub mounts: Vec<HostMount>,
+    pub labels: BTreeMap<&'static str, String>,
+    pub annotations: BTreeMap<&'static str, String>,
+    pub health: Option<Health>,
+    /// Further fields of its container, and of its spec.
+    pub container: Value,
+    pub spec: Value,
+    /// Another pod's spec, whose containers and volumes join this one's.
+    pub sidecars: Value,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct HostMount {
+    pub path: AbsolutePath,
+    pub inside: AbsolutePath,
+    pub writable: bool,
+    /// If it is missing, kubelet makes an empty file and not a folder.
+    pub creates_file: bool,
+}
+
+/// Where kubelet asks, on the loopback address.
+#[derive(Clone, PartialEq)]
+pub struct Health {
+    pub scheme: &'static str,
+    pub port: u16,
+    pub liveness: &'static str,
+    pub readiness: &'static str,
+}
+
+impl Pod {
+    pub fn new(
+        name: &'static str,
+        path: AbsolutePath,
+        mode: Mode,
+        image: String,
+        command: Vec<String>,
+    ) -> Self {
+        Self {
+            name,
+            path,
+            mode,
+            image,
+            command,
+            mounts: Vec::new(),
+            labels: BTreeMap::new(),
+            annotations: BTreeMap::new(),
+            health: None,
+            container: json!({}),
+            spec: json!({}),
+            sidecars: Value::Null,
+        }
+    }
+
+    /// Mounts a checked path, once however often it is asked for.
+    pub fn mount(&mut self, path: &str, writable: bool) {
+        let mut mounts = self.mounts.iter_mut();
+        match mounts.find(|mount| mount.inside.as_str() == path) {
+            Some(mount) => mount.writable |= writable,
+            None => (self.mounts).push(HostMount::new(AbsolutePath::known(path), writable)),
+        }
+    }
+}
+
+impl HostMount {
+    /// At the same place in the pod.
+    pub fn new(path: AbsolutePath, writable: bool) -> Self {
+        Self {
+            inside: path.clone(),
+            path,
+            writable,
+            creates_file: false,
+        }
+    }
+}
+
+impl Health {
+    pub fn https(port: u16, liveness: &'static str, readiness: &'static str) -> Self {
+        Self {
+            scheme: "HTTPS",
+            port,
+            liveness,
+            readiness,
+        }
+    }
+}

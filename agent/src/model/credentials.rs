@@ -1,0 +1,49 @@
+//! A certificate and its key, as the files that hold them.
+
+use super::formats;
+use super::resource::{Content, Entry};
+use crate::config::holder::{Holder, KeyPlace};
+use crate::config::values::AbsolutePath;
+use crate::pki::Issued;
+use crate::pki::kubeconfig::{self, Credential, Material};
+
+/// The key comes first, so that whoever sees a new certificate finds its key.
+pub fn entries(holder: &Holder, issued: &Issued) -> Vec<Entry> {
+    let entry = |path: &AbsolutePath, mode, content| Entry {
+        path: path.clone(),
+        content,
+        mode,
+        owner: holder.owner.clone(),
+        group: holder.group.clone(),
+    };
+    let Issued { certificate, key } = issued;
+    match &holder.key {
+        KeyPlace::File { path, mode, root } => {
+            let chain = certificate
+                .strip_suffix(root)
+                .unwrap_or(certificate)
+                .to_owned()
+                + root;
+            vec![
+                entry(path, *mode, Content::Sensitive(key.clone().into())),
+                entry(&holder.path, holder.mode, Content::Public(chain.into())),
+            ]
+        }
+        KeyPlace::Kubeconfig { server, authority } => {
+            let credential = Credential::Certificate {
+                certificate: Material::Pem(certificate),
+                key: Material::Pem(key),
+            };
+            let text = formats::yaml(&kubeconfig::build(
+                server,
+                Material::Pem(authority),
+                credential,
+            ));
+            vec![entry(
+                &holder.path,
+                holder.mode,
+                Content::Sensitive(text.into()),
+            )]
+        }
+    }
+}
