@@ -195,6 +195,13 @@ fn settings_under_which_the_daemon_cannot_work_are_refused() {
         ("{generations: 1}", "at least 2"),
         ("{disruptive: slot}", "grants slots"),
         ("{listen: nowhere}", "daemon.listen"),
+        (
+            &format!(
+                "{{enabled: true}}\nassets: [{{name: nodeboot, urls: [/a], sha256: {}, install: {{path: /usr/local/bin/nodeboot}}}}]",
+                sha256(b"")
+            ),
+            "must be a program",
+        ),
     ] {
         Node::new()
             .configure(&format!("daemon: {daemon}"))

@@ -11,6 +11,7 @@ use super::notice::Notice;
 use super::steward::Steward;
 use crate::agent::history::Standing;
 use crate::agent::runs::Survey;
+use crate::agent::timeline::Timeline;
 use crate::config::daemon::DriftPolicy;
 use crate::config::saved::Loaded;
 use crate::engine::Options;
@@ -90,13 +91,19 @@ async fn converge(steward: &Steward) -> Result<Status> {
     let (generation, loaded, mut survey) = steward.work(survey).await?;
     let watched = Arc::new(std::mem::take(&mut survey.watched));
     steward.watched.send_replace(Some((generation, watched)));
-    let is_applying =
-        (steward.refresh()?.current()).is_some_and(|g| g.standing == Standing::Applying);
+    let history = steward.refresh()?;
+    let is_applying = history
+        .current()
+        .is_some_and(|current| current.standing == Standing::Applying);
     let is_hands_off = steward.keeps_hands_off();
     let repairs =
         !is_hands_off && (is_applying || loaded.config.daemon.drift == DriftPolicy::Repair);
 
-    let drift = std::mem::take(&mut survey.causes.drift);
+    let mut drift = std::mem::take(&mut survey.causes.drift);
+    // A unit that has yet to come up, after a boot or a change, has not drifted.
+    if history.trial.is_some() || !Timeline::of_this_boot(&steward.agent.root).complete {
+        drift.retain(|change| change.action != Action::Start);
+    }
     let mut only = Vec::new();
     if !repairs {
         report_drift(steward, &drift);

@@ -55,12 +55,15 @@ pub async fn run(steward: &Steward) {
     let (mut examiner, mut notice) = (Examiner::default(), Notice::default());
     let mut patients = BTreeMap::<Component, Patient>::new();
     let mut was_down = Vec::new();
+    let mut is_booting = !Timeline::of_this_boot(&steward.agent.root).complete;
     for _ in 0..EAGER_CHECKS {
         let (watched, problems) = check(steward, &mut examiner).await;
-        if Timeline::of_this_boot(&steward.agent.root).complete {
-            break;
-        } else if problems.is_empty() {
-            notice.check(complete_timeline(steward, &watched).await);
+        if is_booting && problems.is_empty() {
+            is_booting = notice
+                .check(complete_timeline(steward, &watched).await)
+                .is_none();
+        }
+        if !is_booting {
             break;
         }
         sleep(EAGER_PAUSE).await;
@@ -68,7 +71,12 @@ pub async fn run(steward: &Steward) {
     loop {
         sleep(steward.settings().check_interval.0).await;
         notice.check(steward.refresh());
-        let (_, problems) = check(steward, &mut examiner).await;
+        let (watched, problems) = check(steward, &mut examiner).await;
+        if is_booting && problems.is_empty() {
+            is_booting = notice
+                .check(complete_timeline(steward, &watched).await)
+                .is_none();
+        }
         let down = problems.iter().filter_map(|problem| match problem {
             Problem::Down(unit, _) => Some(unit.clone()),
             _ => None,

@@ -1,7 +1,7 @@
 //! nodeboot itself: its binary, and the daemon's unit.
 
 use super::resource::{
-    Asset, Command, Component, Entry, Kind, Placement, ResourceId, Retention, Unit,
+    Asset, Command, Component, Entry, Kind, Placement, ResourceId, Retention, Spec, Unit,
 };
 use super::unit_file::{self, UnitFile};
 use super::{Builder, cloud, join};
@@ -20,6 +20,13 @@ pub fn binary(facts: &Facts, out: &mut Builder) -> (AbsolutePath, Option<Resourc
     let home = AgentBinary::home(&facts.os);
     if let Some(resource) = out.resources.at(&home) {
         let id = resource.id.clone();
+        if matches!(&resource.spec, Spec::Asset(Asset { placement: Placement::File(_, mode), .. }) if mode.bits() & 0o111 != 0o111)
+        {
+            out.problem(
+                at!["assets"],
+                format!("{home} must be a program for all to run; give it `mode: \"0755\"`"),
+            );
+        }
         // A config that stops naming a version must not take the binary away.
         out.retain(&id, Retention::Kept);
         return (home, Some(id));
