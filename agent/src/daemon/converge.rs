@@ -132,6 +132,10 @@ async fn converge(steward: &Steward) -> Result<Status> {
     let fetched = steward
         .work(async move |agent| agent.prefetch(&loaded, &survey).await)
         .await;
+    // A pause may have begun during the download.
+    if repairs && steward.keeps_hands_off() {
+        return Ok(Status::Pending);
+    }
     let report = apply(
         steward,
         only,

@@ -123,6 +123,7 @@ pub async fn check(
 async fn restart(steward: &Steward, component: Component) -> Result<()> {
     let (unit, deadline) = (unit_of(component), Deadline::after(RESTART_TIME));
     let _lock = steward.agent.lock(deadline).await?;
+    anyhow::ensure!(!steward.keeps_hands_off(), "the node has been paused");
     let message = format!("restarting {unit}, which has not answered {STRIKES} checks in a row");
     steward.announce(Reason::ServiceRestarted, message);
     Systemd::connect(deadline)

@@ -106,9 +106,12 @@ impl Steward {
     pub fn refresh(&self) -> Result<History> {
         let (history, paused) = (self.agent.history()?, self.agent.paused().is_some());
         let has_resumed = self.board.borrow().paused && !paused;
+        let before = self.board.borrow().generation;
         self.update(|board| board.catch_up(&history, paused));
-        if has_resumed {
+        if has_resumed || before != self.board.borrow().generation {
             self.bell.notify_one();
+        }
+        if has_resumed {
             self.poll.notify_one();
         }
         Ok(history)

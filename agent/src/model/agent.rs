@@ -82,7 +82,7 @@ pub fn render_daemon(loaded: &Loaded, facts: &Facts, out: &mut Builder) {
         true => out.render_component(at!["daemon"], Component::Kubelet),
         false => out.render(at!["daemon"]),
     }
-    let is_authority = |id: &ResourceId| id.name == join::CA && loaded.config.uses_discovery();
+    let is_authority = |id: &ResourceId| id.name == join::CA;
     let after = out.ids(|resource| resource.id.kind == Kind::Asset || is_authority(&resource.id));
     let text = include_str!("../../../units/nodeboot.service");
     let mut inputs = service(

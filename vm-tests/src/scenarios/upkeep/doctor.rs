@@ -54,7 +54,7 @@ const FAULTS: [Fault; 12] = [
         plant: "systemctl kill --kill-whom=main --signal=STOP containerd",
         undo: "systemctl kill --kill-whom=main --signal=CONT containerd" },
     Fault { what: "no pod network", check: "network", words: "pods have no network",
-        plant: "mv /etc/cni/net.d/* /root/cni/", undo: "mv /root/cni/* /etc/cni/net.d/" },
+        plant: "mv /etc/cni/net.d/* /root/cni/", undo: "cp /root/cni/* /etc/cni/net.d/" },
     Fault { what: "forwarding turned off", check: "drift", words: "net.ipv4.ip_forward",
         plant: "echo 0 >/proc/sys/net/ipv4/ip_forward", undo: "echo 1 >/proc/sys/net/ipv4/ip_forward" },
     Fault { what: "an invalid config", check: "config", words: "did you mean `kubelet`",
