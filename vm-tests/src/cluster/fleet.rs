@@ -172,6 +172,7 @@ impl<'a> Publisher<'a> {
         let mut sections = json!({
             "versions": lab.payload.versions(CONTAINERD)?,
             "cluster": {"imageRepository": REGISTRY, "kubeProxy": {"mode": "off"}},
+            "containerd": {"pauseImage": Image::Pause.name()},
             "images": lab.payload.images(&[Image::Pause, Image::Busybox])?,
             "kubelet": {"config": tolerate_a_full_host()},
             "daemon": {"pollInterval": "3s", "driftInterval": "10s", "checkInterval": "2s", "healthyFor": "6s"},
