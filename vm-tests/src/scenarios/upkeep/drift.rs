@@ -166,9 +166,10 @@ fn keeps_marks(fleet: &Fleet, worker: &Guest) -> Result<()> {
         })
     };
     let first = worker.generation()?;
-    fleet
-        .kubectl
-        .run(&format!("taint {node} admin=x:PreferNoSchedule"))?;
+    fleet.kubectl.run(&format!(
+        "taint node {} admin=x:PreferNoSchedule",
+        worker.name()
+    ))?;
     fleet.amend(
         worker,
         &json!({"node": {"labels": {"lab.test/kind": "new"}, "taints": ["ours:PreferNoSchedule"]}}),
