@@ -20,6 +20,8 @@ use crate::host::saved;
 /// The pause between rounds until every member has been heard once, and for how many rounds.
 const EAGER_PAUSE: Duration = Duration::from_millis(250);
 const EAGER_ROUNDS: u32 = 40;
+/// A worker looks at its own addresses once in this many rounds: it may have hundreds of interfaces.
+const WORKER_LOOKS: u64 = 8;
 
 /// Returns only if a member cannot listen.
 pub async fn run(node: &Node, converge: &Notify) -> Result<()> {
@@ -67,7 +69,8 @@ async fn exchange(node: &Node, converge: &Notify) {
     let discovery = &node.discovery;
     let (mut notice, mut favourite, mut addresses) = (Notice::default(), None, node.addresses());
     for round in 0_u64.. {
-        let now = node.addresses();
+        let looks = discovery.member.is_some() || addresses.is_empty() || round % WORKER_LOOKS == 0;
+        let now = if looks { node.addresses() } else { Vec::new() };
         if !now.is_empty() && now != addresses {
             log::info!("this machine's addresses are now {now:?}");
             addresses = now;
