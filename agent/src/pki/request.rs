@@ -19,6 +19,10 @@ impl SigningRequest {
         params
             .distinguished_name
             .push(rcgen::DnType::CommonName, common_name);
+        // The controller manager approves a kubelet's request only with this.
+        params
+            .distinguished_name
+            .push(rcgen::DnType::OrganizationName, "system:nodes");
         Ok((params.serialize_request(&key)?.pem()?, key.serialize_pem()))
     }
 
