@@ -85,6 +85,7 @@ pub fn run(lab: &Lab) -> Result<()> {
                 guest
                     .try_apply(&config)?
                     .expect_error(&["nodeboot-hook-gate.service"])?;
+                guest.run("nodeboot status --cloud none | grep '^Failed: .*nodeboot-hook-gate'")?;
                 expect_no_kubelet(guest)
             },
         )?;
