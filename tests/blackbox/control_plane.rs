@@ -53,7 +53,7 @@ impl Member {
         let (url, hash) = (mirror.serve("/program", "program"), sha256("program"));
         let asset = |name: &str, version: &str| {
             format!(
-                "- {{name: {name}, {version} urls: [{url}], sha256: {hash}, install: {{path: /usr/local/bin/{name}}}}}\n"
+                "- {{name: {name}, {version} urls: [{url}], sha256: {hash}, install: {{path: /usr/local/bin/{name}, mode: 0755}}}}\n"
             )
         };
         let assets = [

@@ -5,6 +5,7 @@ use super::flags::Globals;
 use crate::daemon;
 
 pub async fn run(globals: &Globals) -> Result<Exit> {
-    daemon::run(globals.agent().await?).await?;
+    // As a task, it runs on the thread that sees its timers and sockets, and need not be woken by it.
+    tokio::spawn(daemon::run(globals.agent().await?)).await??;
     Ok(Exit::Done)
 }

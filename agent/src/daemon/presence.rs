@@ -94,7 +94,13 @@ async fn exchange(node: &Node, converge: &Notify) {
                 .await,
             );
         }
-        let interval = discovery.settings.interval.0;
+        // Workers are many, and one that hears everyone is only waiting for rare news.
+        let is_content = discovery.member.is_none() && discovery.hears_everyone();
+        let interval = discovery
+            .settings
+            .interval
+            .0
+            .mul_f64(if is_content { 1.5 } else { 1.0 });
         let is_eager = round < EAGER_ROUNDS.into() && !discovery.hears_everyone();
         // A little jitter keeps a fleet that booted together from asking together.
         sleep(if is_eager {

@@ -20,8 +20,10 @@ pub fn binary(facts: &Facts, out: &mut Builder) -> (AbsolutePath, Option<Resourc
     let home = AgentBinary::home(&facts.os);
     if let Some(resource) = out.resources.at(&home) {
         let id = resource.id.clone();
-        if matches!(&resource.spec, Spec::Asset(Asset { placement: Placement::File(_, mode), .. }) if mode.bits() & 0o111 != 0o111)
-        {
+        let is_unrunnable = matches!(&resource.spec,
+            Spec::Asset(Asset { placement: Placement::File(_, mode), .. }) if mode.bits() & 0o111 != 0o111);
+        // Several units ask for the binary, and the first finds it not yet kept.
+        if is_unrunnable && resource.retention != Retention::Kept {
             out.problem(
                 at!["assets"],
                 format!("{home} must be a program for all to run; give it `mode: \"0755\"`"),

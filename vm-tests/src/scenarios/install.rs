@@ -61,6 +61,11 @@ pub fn run(lab: &Lab) -> Result<()> {
             lab.mirror.take_down()?;
             guest.reboot()?;
             control.kubectl.wait_until_ready(&guest)?;
+            wait_until_applied(&guest)?;
+            // Without a history the boot is not left to the daemon, and waits for the store.
+            guest.run("rm -r /var/lib/nodeboot/generations")?;
+            guest.reboot()?;
+            control.kubectl.wait_until_ready(&guest)?;
             guest.run("systemctl is-active multi-user.target")?;
             guest.expect(
                 "systemctl is-active nodeboot-bootstrap || true",
