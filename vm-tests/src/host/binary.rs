@@ -11,7 +11,16 @@ pub fn build_release() -> Result<PathBuf> {
         .parent()
         .context("the lab is not in a checkout")?;
     eprintln!("Building the release binary. To test another, set NODEBOOT_BINARY.");
-    let status = Command::new(checkout.join("packaging/release"))
+    let mut release = Command::new(checkout.join("packaging/release"));
+    // `cargo run` describes the lab in these. ring's build watches them, and would start over.
+    let describes_lab =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_lab))
+    {
+        release.env_remove(name);
+    }
+    let status = release
         .current_dir(checkout)
         .stdout(std::io::stderr())
         .status()
