@@ -25,14 +25,14 @@ impl Agent {
         identity::retire_units(&self.root, deadline).await?;
         let lock = self.lock(deadline).await?;
         let mut whole = Report::default();
-        if self.root.is_live() && systemd::is_running() {
+        let ran_kubelet = engine::has_kubelet(&self.root)?;
+        if ran_kubelet && self.root.is_live() && systemd::is_running() {
             let removed = self.remove_pods(deadline).await;
             let warning = removed.context("pods may run until the next boot").err();
             whole
                 .warnings
                 .extend(warning.map(|cause| format!("{cause:#}")));
         }
-        let ran_kubelet = engine::has_kubelet(&self.root)?;
         if ran_kubelet {
             leftovers::remove_credentials(&self.root)?;
         }
@@ -66,9 +66,6 @@ impl Agent {
             .in_force()
             .map(|loaded| loaded.config)
             .unwrap_or_default();
-        if !engine::has_kubelet(&self.root)? {
-            return Ok(());
-        }
         let systemd = Systemd::connect(deadline).await?;
         if systemd.status("containerd.service").await?.activity != Activity::Active {
             systemd.run(Job::Start, "containerd.service").await?;

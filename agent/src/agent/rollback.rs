@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::history::History;
+use super::history::{Generation, History};
 use super::{Agent, Caution, loading};
 use crate::config::skew;
 use crate::engine::Options;
@@ -21,28 +21,26 @@ pub struct RolledBack {
     pub report: Report,
 }
 
-fn numbers(history: &History) -> Result<(u64, u64)> {
-    let from = history
+/// The generation to leave, and the one to return to.
+fn ends(history: &History) -> Result<(&Generation, &Generation)> {
+    let bad = history
         .current()
-        .context("nothing has been applied here yet")?
-        .number;
-    let to = history.fallback();
-    let to =
-        to.with_context(|| format!("there is no good generation before {from} to return to"))?;
-    Ok((from, to.number))
+        .context("nothing has been applied here yet")?;
+    let from = bad.number;
+    let good = history.fallback();
+    let good =
+        good.with_context(|| format!("there is no good generation before {from} to return to"))?;
+    Ok((bad, good))
 }
 
 impl Agent {
     pub async fn roll_back(&self, cause: Cause, deadline: Deadline) -> Result<RolledBack> {
         // Before the lock too, which would leave a trace on a tree that is no node's.
-        numbers(&self.history()?)?;
+        ends(&self.history()?)?;
         let lock = self.lock(deadline).await?;
         let mut history = self.history()?;
-        let (from, to) = numbers(&history)?;
-        let (bad, good) = history
-            .current()
-            .zip(history.fallback())
-            .context("no generation")?;
+        let (bad, good) = ends(&history)?;
+        let (from, to) = (bad.number, good.number);
         let (reason, caution) = match cause {
             Cause::Operator(caution) => ("an operator asked for it".into(), caution),
             Cause::Unhealthy(number, reason) => {

@@ -138,9 +138,6 @@ pub fn table(overview: &Overview) -> String {
     lines
         .into_iter()
         .chain(notes)
-        .map(|line| {
-            line + "
-"
-        })
+        .map(|line| line + "\n")
         .collect()
 }

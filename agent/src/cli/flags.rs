@@ -22,6 +22,8 @@ use crate::source::{Deadline, Location, Sources};
 
 /// Read when no `--config` is given.
 const DEFAULT_CONFIG: &str = "/etc/nodeboot/config.d";
+/// The boot config that kOps's user data writes.
+const KOPS_CONFIG: &str = "/opt/kops/conf/kube_env.yaml";
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Common options")]
@@ -109,7 +111,7 @@ impl Globals {
     pub async fn inspection(&self) -> Result<Inspection> {
         let agent = self.node_agent().await?;
         let given = match self.config.is_empty() {
-            true => kops_config(&agent)?,
+            true => Vec::from_iter(if_present(&agent, KOPS_CONFIG)?),
             false => self.locations(&agent)?,
         };
         Inspection::of(agent, given).await
@@ -182,33 +184,10 @@ impl Globals {
             text.parse()
                 .map_err(|e| Problems::one(format!("--config: {e}")))
         };
-        let mut locations = self
-            .config
-            .iter()
-            .map(parse)
-            .collect::<Result<Vec<_>, _>>()?;
-        if locations.is_empty() && !agent.root.follow(DEFAULT_CONFIG)?.exists() {
-            locations = kops_config(agent)?;
+        if self.config.is_empty() {
+            return default_locations(agent);
         }
-        if locations.is_empty() {
-            let folder = agent.root.follow(DEFAULT_CONFIG)?;
-            if !folder.exists() {
-                let in_force = agent.in_force().ok().filter(|_| agent.root.is_live());
-                let fed = in_force.as_ref().map(loading::locations_of).transpose()?;
-                if let Some(fed) = fed.filter(|fed| !fed.is_empty()) {
-                    return Ok(fed);
-                }
-                return Err(Problems::one(format!(
-                    "give --config, or put the config in {DEFAULT_CONFIG}"
-                ))
-                .into());
-            }
-            locations.push(Pinned {
-                location: Location::Path(folder),
-                pin: None,
-            });
-        }
-        Ok(locations)
+        Ok(self.config.iter().map(parse).collect::<Result<_, _>>()?)
     }
 
     /// The config with everything that it refers to.
@@ -219,14 +198,30 @@ impl Globals {
     }
 }
 
-/// The boot config that kOps's user data wrote, if this is such a node.
-fn kops_config(agent: &Agent) -> Result<Vec<Pinned>> {
-    let path = agent.root.follow("/opt/kops/conf/kube_env.yaml")?;
+fn if_present(agent: &Agent, path: &str) -> Result<Option<Pinned>> {
+    let path = agent.root.follow(path)?;
     let location = path.exists().then_some(Location::Path(path));
-    Ok(Vec::from_iter(location.map(|location| Pinned {
+    Ok(location.map(|location| Pinned {
         location,
         pin: None,
-    })))
+    }))
+}
+
+/// The config folder, else kOps's boot config, else what the running node follows.
+fn default_locations(agent: &Agent) -> Result<Vec<Pinned>> {
+    for path in [DEFAULT_CONFIG, KOPS_CONFIG] {
+        if let Some(found) = if_present(agent, path)? {
+            return Ok(vec![found]);
+        }
+    }
+    let in_force = agent.in_force().ok().filter(|_| agent.root.is_live());
+    let fed = in_force.as_ref().map(loading::locations_of).transpose()?;
+    let missing = || {
+        Problems::one(format!(
+            "give --config, or put the config in {DEFAULT_CONFIG}"
+        ))
+    };
+    Ok(fed.filter(|fed| !fed.is_empty()).ok_or_else(missing)?)
 }
 
 /// What `plan` and `apply` cover.

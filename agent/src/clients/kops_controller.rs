@@ -13,7 +13,7 @@ use url::{Position, Url};
 use crate::cloud::aws;
 use crate::config::foreign::Controller;
 use crate::config::values::{Sha256, quoted};
-use crate::pki::{self, PrivateKey};
+use crate::pki::PrivateKey;
 use crate::source::retry::{Fault, retry};
 use crate::source::{Location, Sources, http, resolver, tls};
 
@@ -103,10 +103,7 @@ impl Client<'_> {
         if let Some(name) = &self.controller.server_name {
             url.set_host(Some(name)).context("tlsServerName")?;
         }
-        let mut roots = rustls::RootCertStore::empty();
-        let trusted = pki::certificates(&self.controller.authority).context("the cluster's CA")?;
-        roots.add_parsable_certificates(trusted);
-        let trust = tls::client_builder().with_root_certificates(roots);
+        let trust = tls::trusting(&self.controller.authority).context("the cluster's CA")?;
         let client = http::direct(trust.with_no_client_auth())
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(PATIENCE)

@@ -19,6 +19,13 @@ const SIZE_LIMIT: usize = 256 << 20;
 const PAGE: &str = "100";
 /// How long the certificate of [`Kubernetes::as_admin`] lasts.
 pub const CREDENTIAL_LIFETIME: Duration = Duration::from_secs(3600);
+pub const NODES: [&str; 3] = ["api", "v1", "nodes"];
+pub const SIGNING_REQUESTS: [&str; 4] = [
+    "apis",
+    "certificates.k8s.io",
+    "v1",
+    "certificatesigningrequests",
+];
 
 pub struct Kubernetes {
     client: Client,
@@ -306,11 +313,22 @@ pub fn text(field: &Value) -> &str {
     field.as_str().unwrap_or_default()
 }
 
-/// Whether a Node's or a Pod's `Ready` condition holds.
-pub fn is_ready(object: &Value) -> bool {
-    let mut conditions = object["status"]["conditions"]
+fn conditions(object: &Value) -> impl Iterator<Item = &Value> {
+    object["status"]["conditions"]
         .as_array()
         .into_iter()
-        .flatten();
-    conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+        .flatten()
+}
+
+/// An object's condition of the type `kind`, or null.
+pub fn condition_of<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    conditions(object)
+        .find(|condition| condition["type"] == kind)
+        .unwrap_or(&Value::Null)
+}
+
+/// Whether a Node's or a Pod's `Ready` condition holds.
+pub fn is_ready(object: &Value) -> bool {
+    conditions(object)
+        .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }

@@ -91,7 +91,8 @@ async fn await_interruption(steward: &Steward, instance: &Instance) {
 
 /// Deletes and does not evict, since no disruption budget can keep the machine. Says whether all are gone.
 async fn end_pods(steward: &Steward, end: Instant) -> Result<bool> {
-    let (api, name) = reporter::connect(&steward.agent.root, &steward.watched().await.1)?;
+    let watched = steward.watched().await;
+    let (api, name) = reporter::connect(&steward.agent.root, &watched)?;
     let path = ["api", "v1", "nodes", &name];
     if api
         .get(&path)

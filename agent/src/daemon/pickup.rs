@@ -34,7 +34,7 @@ pub async fn run(steward: &Steward) {
 }
 
 async fn restart_stale(steward: &Steward) -> Result<()> {
-    let (_, watched) = steward.watched().await;
+    let watched = steward.watched().await;
     let runtime = Runtime::new(
         watched
             .runtime_socket

@@ -292,11 +292,7 @@ async fn is_allowed(steward: &Steward, mut pending: Pending) -> bool {
 
 /// For a worker that no control plane of ours checks.
 async fn check_skew(steward: &Steward, kubelet: Option<&Version>) -> Result<()> {
-    let (config, (_, watched)) = (&steward.loaded.config, steward.watched().await);
-    let joins = watched
-        .kubelet
-        .as_ref()
-        .is_some_and(|kubelet| kubelet.kubeconfig.is_some());
+    let (config, watched) = (&steward.loaded.config, steward.watched().await);
     let changes = |new: &&Version| {
         config
             .version(Program::Kubelet)
@@ -304,7 +300,7 @@ async fn check_skew(steward: &Steward, kubelet: Option<&Version>) -> Result<()> 
     };
     let Some(kubelet) = kubelet
         .filter(changes)
-        .filter(|_| joins && config.control_plane.is_none())
+        .filter(|_| watched.joins_cluster() && config.control_plane.is_none())
     else {
         return Ok(());
     };

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::reporter;
 use crate::agent::{Agent, loading};
-use crate::clients::kubernetes::text;
+use crate::clients::kubernetes::{SIGNING_REQUESTS, text};
 use crate::engine::Options;
 use crate::engine::report::{Action, Change, Outcome, Report, Status};
 use crate::host::systemd::{Job, Systemd};
@@ -18,13 +18,6 @@ use crate::model::resource::{Component, Kind, ResourceId};
 use crate::model::watched::{KUBELET_SERVING_CERTIFICATE, Watched, unit_of};
 use crate::pki::SigningRequest;
 use crate::source::Deadline;
-
-const REQUESTS: [&str; 4] = [
-    "apis",
-    "certificates.k8s.io",
-    "v1",
-    "certificatesigningrequests",
-];
 
 /// Issues a member's certificates again, and has kubelet's own replaced.
 pub async fn renew(agent: &Agent, deadline: Deadline) -> Result<Report> {
@@ -108,12 +101,12 @@ async fn request_client_certificate(
             "usages": ["digital signature", "client auth"],
         },
     });
-    let created = api.create(&REQUESTS, &object).await?;
+    let created = api.create(&SIGNING_REQUESTS, &object).await?;
     let name = text(&created["metadata"]["name"]);
     let issued = async {
         loop {
             let status = api
-                .get(&[&REQUESTS[..], &[name]].concat())
+                .get(&[&SIGNING_REQUESTS[..], &[name]].concat())
                 .await?
                 .context("the request was deleted")?["status"]
                 .take();

@@ -112,7 +112,7 @@ pub async fn check(
     steward: &Steward,
     examiner: &mut Examiner,
 ) -> (std::sync::Arc<Watched>, Vec<Problem>) {
-    let (_, watched) = steward.watched().await;
+    let watched = steward.watched().await;
     let site = steward.node.as_ref().and_then(|node| node.site.as_ref());
     let problems = examiner.problems(&watched, site).await;
     steward

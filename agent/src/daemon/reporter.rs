@@ -12,7 +12,7 @@ use super::board::{Board, Event, Phase};
 use super::request::{ATTENTION, REPORT, Report, Slot, WAITING};
 use super::steward::Steward;
 use crate::clients::kubeconfig::Access;
-use crate::clients::kubernetes::{Kubernetes, text, unless};
+use crate::clients::kubernetes::{Kubernetes, NODES, condition_of, text, unless};
 use crate::config::daemon::Permission;
 use crate::host::{Root, saved};
 use crate::model::watched::Watched;
@@ -20,7 +20,6 @@ use crate::model::watched::Watched;
 pub const CONDITION: &str = "NodebootHealthy";
 /// The annotation of a Node that cordoned itself because the cloud was taking it back.
 pub const INTERRUPTED: &str = "nodeboot/interrupted";
-const NODES: [&str; 3] = ["api", "v1", "nodes"];
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 /// In case the Node has been deleted and made anew.
@@ -42,13 +41,9 @@ pub fn connect(root: &Root, watched: &Watched) -> Result<(Kubernetes, String)> {
 pub async fn run(steward: &Steward) {
     let (mut changes, mut retry, mut sent) = (steward.board.subscribe(), FIRST_RETRY, 0);
     loop {
-        let (_, watched) = steward.watched().await;
+        let watched = steward.watched().await;
         let board = changes.borrow_and_update().clone();
-        let joins = watched
-            .kubelet
-            .as_ref()
-            .is_some_and(|kubelet| kubelet.kubeconfig.is_some());
-        if !joins || board.problems.is_none() {
+        if !watched.joins_cluster() || board.problems.is_none() {
             _ = timeout(LAST_RETRY, changes.changed()).await;
             continue;
         }
@@ -115,12 +110,7 @@ async fn tell(steward: &Steward, api: &Kubernetes, node: &Value, board: &Board) 
         let patch = json!({"metadata": {"annotations": {INTERRUPTED: null}}, "spec": {"unschedulable": null}});
         api.merge(&path, &patch).await?;
     }
-    let mut conditions = node["status"]["conditions"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    let before = conditions.find(|condition| condition["type"] == CONDITION);
-    if let Some(condition) = condition(board, before.unwrap_or(&Value::Null), &saved::now()) {
+    if let Some(condition) = condition(board, condition_of(node, CONDITION), &saved::now()) {
         let patch = json!({"status": {"conditions": [condition]}});
         api.merge_by_key(&[&path[..], &["status"]].concat(), &patch)
             .await?;

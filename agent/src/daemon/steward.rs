@@ -123,10 +123,10 @@ impl Steward {
     }
 
     /// Waits for the first look at the node.
-    pub async fn watched(&self) -> (Option<u64>, Arc<Watched>) {
+    pub async fn watched(&self) -> Arc<Watched> {
         let mut changes = self.watched.subscribe();
         loop {
-            if let Some(watched) = changes.borrow_and_update().clone() {
+            if let Some((_, watched)) = changes.borrow_and_update().clone() {
                 return watched;
             }
             _ = changes.changed().await;

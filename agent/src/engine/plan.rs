@@ -205,7 +205,7 @@ impl Observer {
 
 fn removal_of(run: &Run, id: ResourceId) -> Removal {
     let units = run.watchers(&id);
-    let units = units.filter_map(|unit| run.resources.position(&ResourceId::new(Kind::Unit, unit)));
+    let units = units.filter_map(|unit| run.resources.position(&ResourceId::unit(unit)));
     Removal {
         change: removal::describe(run, &id),
         input_of: units.collect(),

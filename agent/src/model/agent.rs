@@ -75,7 +75,7 @@ pub fn service(
 }
 
 pub fn daemon() -> ResourceId {
-    ResourceId::new(Kind::Unit, DAEMON)
+    ResourceId::unit(DAEMON)
 }
 
 /// The daemon comes last, so that it finds the CA and the programs that it is to start.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::Builder;
-use super::resource::{Kind, ResourceId};
+use super::resource::ResourceId;
 use crate::cloud::PodCapacity;
 use crate::config::NodeConfig;
 use crate::config::network::AwsVpc;
@@ -50,7 +50,7 @@ pub fn labels(config: &NodeConfig, facts: &Facts) -> BTreeMap<String, String> {
 
 /// In a warm pool all is prepared, but kubelet does not start, even after a reboot.
 pub fn hold_back_kubelet(facts: &Facts, out: &mut Builder) {
-    let kubelet = ResourceId::new(Kind::Unit, "kubelet.service");
+    let kubelet = ResourceId::unit("kubelet.service");
     if facts
         .cloud
         .as_ref()

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::Builder;
 use super::formats::{self, CommandLine};
-use super::resource::{Entry, Kind, ResourceId};
+use super::resource::{Entry, ResourceId};
 use crate::config::kubelet::CredentialProvider;
 use crate::config::values::{AbsolutePath, Secrets};
 use crate::config::{NodeConfig, at};
@@ -77,5 +77,5 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) {
         true => Entry::secret(path(config), text),
         false => Entry::file(path(config), text),
     });
-    out.feed(&file, &ResourceId::new(Kind::Unit, "kubelet.service"));
+    out.feed(&file, &ResourceId::unit("kubelet.service"));
 }

@@ -5,7 +5,7 @@
 use serde_json::json;
 
 use super::oneshot::{self, Oneshot, SERVICES};
-use super::resource::{Entry, Retention};
+use super::resource::{Entry, ResourceId, Retention};
 use super::{Builder, agent, formats, packages, units};
 use crate::config::disks::Disk;
 use crate::config::values::AbsolutePath;
@@ -45,7 +45,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
             .add(&[("ExecStart", prepare)], Vec::new(), after, out);
 
         for service in SERVICES {
-            if out.resources.position(&oneshot::id(service)).is_some() {
+            if out.resources.position(&ResourceId::unit(service)).is_some() {
                 // Only once it has worked, or a mistyped disk would block the node for good.
                 let dropin = oneshot::require(&id.name, service, out);
                 out.order(&id, &dropin);

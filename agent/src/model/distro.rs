@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
+use super::Builder;
+use super::resource::ResourceId;
 use super::unit_file::UnitFile;
-use super::{Builder, oneshot};
 use crate::config::values::AbsolutePath;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
@@ -40,7 +41,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         let file = UnitFile::section("Service").set("Environment", path);
         let unit = "containerd.service";
         let dropin = out.add(file.named_dropin(unit, "nodeboot-path"));
-        out.feed(&dropin, &oneshot::id(unit));
+        out.feed(&dropin, &ResourceId::unit(unit));
     }
     let in_usr = |path: &AbsolutePath| path.is_within("/usr");
     for id in out.ids(|resource| resource.spec.location().is_some_and(in_usr)) {

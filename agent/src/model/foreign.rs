@@ -7,7 +7,7 @@ use super::resource::{
     Certificate, Command, Content, Entry, Kind, Need, ResourceId, Retention, Spec,
 };
 use super::unit_file::{self, UnitFile};
-use super::{Builder, credentials, oneshot};
+use super::{Builder, credentials};
 use crate::config::at;
 use crate::config::foreign::{FlagsFile, Foreign};
 use crate::config::values::Mode;
@@ -69,17 +69,17 @@ pub fn render_pods(foreign: &Foreign, out: &mut Builder) {
         added.push(manifest::render(pod, others, files, out));
     }
     for id in added {
-        out.order(&id, &oneshot::id("kubelet.service"));
+        out.order(&id, &ResourceId::unit("kubelet.service"));
     }
 }
 
 /// Comes after the units.
 pub fn arrange_units(foreign: &Foreign, out: &mut Builder) {
     for (first, then) in &foreign.order {
-        out.order(&oneshot::id(first), &oneshot::id(then));
+        out.order(&ResourceId::unit(first), &ResourceId::unit(then));
     }
     for name in &foreign.optional_units {
-        if let Some(unit) = out.unit_mut(&oneshot::id(name)) {
+        if let Some(unit) = out.unit_mut(&ResourceId::unit(name)) {
             unit.need = Need::Optional;
         }
     }

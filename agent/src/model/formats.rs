@@ -61,6 +61,12 @@ pub fn overlaid(mut base: Value, further: &Value) -> Value {
     base
 }
 
+/// The last value of `--NAME=` among a program's arguments, which is the one that counts.
+pub fn flag_value<'a>(arguments: &'a [String], name: &str) -> Option<&'a str> {
+    let mut words = arguments.iter().rev();
+    words.find_map(|it| it.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
+}
+
 /// A program's flags, which the operator's replace by name.
 #[derive(Default)]
 pub struct CommandLine(BTreeMap<String, Vec<String>>);

@@ -41,7 +41,7 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, setup: &Setup, out: &mut B
         let after = units_of(config, hook.earlier());
 
         let mut inputs = Vec::new();
-        let mut first: Vec<_> = after.iter().map(|unit| oneshot::id(unit)).collect();
+        let mut first: Vec<_> = after.iter().map(ResourceId::unit).collect();
         let mut file = ordering(config, hook, &before, &after);
         if let Some(proxy) = setup.proxy {
             file = proxy.attach(file, &mut first);
@@ -88,7 +88,7 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, setup: &Setup, out: &mut B
         for unit in &before {
             match need {
                 Need::Required => drop(oneshot::require(&name, unit, out)),
-                Need::Optional => out.order(&id, &oneshot::id(unit)),
+                Need::Optional => out.order(&id, &ResourceId::unit(unit)),
             }
         }
     }

@@ -1,16 +1,12 @@
 //! Services that prepare the machine and end. As units, they need no nodeboot at the next boot.
 
 use super::Builder;
-use super::resource::{Command, Kind, ResourceId, Unit};
+use super::resource::{Command, ResourceId, Unit};
 use super::unit_file::{self, UnitFile};
 use crate::config::values::{AbsolutePath, Known, UnitName};
 
 /// The services that a node exists for.
 pub const SERVICES: [&str; 3] = ["containerd.service", "etcd.service", "kubelet.service"];
-
-pub fn id(unit: &str) -> ResourceId {
-    ResourceId::new(Kind::Unit, unit)
-}
 
 pub fn command(program: &str, arguments: &[&str]) -> Command {
     Command {
@@ -72,7 +68,7 @@ impl Oneshot {
         inputs.push(out.add(file.at(unit_file::path(&self.name).as_str())));
         let unit = out.add_after(Unit::started(UnitName::known(&self.name), inputs), after);
         for later in &self.before {
-            out.order(&unit, &id(later));
+            out.order(&unit, &ResourceId::unit(later));
         }
         unit
     }
@@ -86,7 +82,7 @@ pub fn require(first: &str, unit: &str, out: &mut Builder) -> ResourceId {
         .set("After", first);
     let dropin = out.add(file.named_dropin(unit, stem));
     // As an input it goes before the unit next starts, so dropping a failed `first` frees the unit.
-    out.feed(&dropin, &id(unit));
-    out.order(&id(first), &id(unit));
+    out.feed(&dropin, &ResourceId::unit(unit));
+    out.order(&ResourceId::unit(first), &ResourceId::unit(unit));
     dropin
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::formats::{self, NOTICE};
 use super::oneshot::{self, Oneshot, shell};
-use super::resource::{Entry, Unit};
+use super::resource::{Entry, ResourceId, Unit};
 use super::unit_file::UnitFile;
 use super::{Builder, packages, units};
 use crate::config::os::Os;
@@ -92,7 +92,7 @@ fn authorities(os: &Os, secrets: &Secrets, facts: &Facts, out: &mut Builder) {
     out.order(&unit, &packages::sources());
     out.order(&unit, &units::base());
     // Go reads the store once.
-    out.feed(&file, &oneshot::id("containerd.service"));
+    out.feed(&file, &ResourceId::unit("containerd.service"));
 }
 
 /// Whether time is kept by chrony, and not by systemd-timesyncd.

@@ -383,6 +383,10 @@ impl ResourceId {
         let name = name.to_string();
         Self { kind, name }
     }
+
+    pub fn unit(name: impl ToString) -> Self {
+        Self::new(Kind::Unit, name)
+    }
 }
 
 impl FromStr for ResourceId {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::oneshot::{self, Oneshot, shell};
 use super::resource::{Kind, ResourceId, Spec};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, containerd};
+use super::{Builder, containerd, formats};
 use crate::config::tuning::Tuning;
 use crate::config::values::Sha256;
 use crate::config::versions::Program;
@@ -37,7 +37,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
             logind.named_dropin(KUBELET, "nodeboot-shutdown"),
         ] {
             let file = out.add(file);
-            out.feed(&file, &oneshot::id(KUBELET));
+            out.feed(&file, &ResourceId::unit(KUBELET));
         }
     }
     if tuning.immutable_runc {
@@ -72,7 +72,7 @@ fn huge_pages(tuning: &Tuning, facts: &Facts, out: &mut Builder) {
     let unit = unit.add(&commands, Vec::new(), Vec::new(), out);
     // kubelet counts them when it starts.
     let file = ResourceId::new(Kind::File, unit_file::path(&unit.name));
-    out.feed(&file, &oneshot::id(KUBELET));
+    out.feed(&file, &ResourceId::unit(KUBELET));
 }
 
 /// The sysctls that the section stands for.
@@ -126,10 +126,7 @@ pub fn forget_stale_state(
     facts: &Facts,
     out: &mut Builder,
 ) -> ResourceId {
-    let flag = |name: &str| {
-        let mut values = flags.iter().rev();
-        values.find_map(|it| it.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
-    };
+    let flag = |name: &str| formats::flag_value(flags, name);
     let either = |name, key: &str| flag(name).map_or(settings[key].clone(), Value::from);
     let mut policies = Vec::new();
     if either("cpu-manager-policy", "cpuManagerPolicy") == "static" {

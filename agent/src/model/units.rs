@@ -50,7 +50,7 @@ pub fn render(units: &[units::Unit], base: &ResourceId, out: &mut Builder) {
             true => Some(false),
             false => unit.running.or(unit.enabled),
         };
-        let id = ResourceId::new(Kind::Unit, &unit.name);
+        let id = ResourceId::unit(&unit.name);
         if let Some(ours) = out.unit_mut(&id) {
             ours.inputs.extend(inputs);
             ours.enabled = unit.enabled.or(ours.enabled.filter(|_| !unit.masked));
@@ -110,7 +110,7 @@ pub fn suppliers(path: &AbsolutePath, out: &Builder) -> Vec<ResourceId> {
 pub fn protect_components(out: &mut Builder) {
     for component in Component::ALL {
         let name = component.name();
-        let unit = ResourceId::new(Kind::Unit, format!("{name}.service"));
+        let unit = ResourceId::unit(format!("{name}.service"));
         let inputs = out.unit_mut(&unit).map(|unit| unit.inputs.clone());
         for input in inputs.unwrap_or_default() {
             if let Some(input) = out

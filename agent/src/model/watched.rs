@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::resource::{Component, Kind, Need, Resource, ResourceId, Spec};
-use super::{Resources, containerd, join, kubelet};
+use super::{Resources, containerd, formats, join, kubelet};
 use crate::config::holder::KeyPlace;
 use crate::config::values::{AbsolutePath, UnitName};
 use crate::config::{NodeConfig, yaml};
@@ -78,6 +78,11 @@ impl Watched {
         watched
     }
 
+    /// Whether kubelet runs, and belongs to a cluster.
+    pub fn joins_cluster(&self) -> bool {
+        (self.kubelet.as_ref()).is_some_and(|kubelet| kubelet.kubeconfig.is_some())
+    }
+
     pub fn runs(&self, component: Component) -> bool {
         self.units.iter().any(|unit| **unit == unit_of(component))
     }
@@ -96,19 +101,12 @@ fn document(resource: &Resource) -> Option<Value> {
 }
 
 fn kubelet(config: &NodeConfig, facts: &Facts, resources: &Resources) -> Option<Kubelet> {
-    let unit = ResourceId::new(Kind::Unit, unit_of(Component::Kubelet));
+    let unit = ResourceId::unit(unit_of(Component::Kubelet));
     let Spec::Unit(unit) = &resources[resources.position(&unit)?].spec else {
         return None;
     };
     let arguments = &unit.check.as_ref()?.arguments;
-    let flag = |name: &str| {
-        let mut pairs = arguments
-            .iter()
-            .rev()
-            .filter_map(|word| word.split_once('='));
-        let (_, value) = pairs.find(|(key, _)| key.strip_prefix("--") == Some(name))?;
-        Some(value.to_owned())
-    };
+    let flag = |name: &str| formats::flag_value(arguments, name).map(String::from);
     let file = flag("config").and_then(|path| resources.at(&path.parse().ok()?));
     let settings = file.and_then(document).unwrap_or_default();
     let port = (flag("healthz-port").and_then(|port| port.parse().ok()))

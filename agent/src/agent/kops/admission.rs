@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 
 use crate::agent::Agent;
@@ -47,8 +47,9 @@ impl Agent {
                     .engine
                     .apply(lock)
                     .await?;
-                let failures = Vec::from_iter(report.errors.iter().map(ToString::to_string));
-                ensure!(failures.is_empty(), "{}", failures.join("; "));
+                if let Some(failure) = report.failure() {
+                    bail!("{failure}");
+                }
             }
             let facts = self.facts(loaded, deadline).await?;
             let granted = self.enrol(enrolment, &facts, &via).await;

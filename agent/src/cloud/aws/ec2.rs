@@ -16,6 +16,11 @@ use crate::source::retry::retry;
 
 type Parameters = Vec<(String, String)>;
 
+pub(super) fn parameters(pairs: &[(&str, &str)]) -> Parameters {
+    let owned = |(name, value): &(&str, &str)| ((*name).into(), (*value).into());
+    pairs.iter().map(owned).collect()
+}
+
 async fn call<T: DeserializeOwned>(
     via: &Sources,
     action: &str,
@@ -52,9 +57,9 @@ pub(super) async fn query(
 
 /// How EC2 writes every list.
 #[derive(Deserialize)]
-pub(super) struct Set<T> {
+struct Set<T> {
     #[serde(default = "Vec::new")]
-    pub item: Vec<T>,
+    item: Vec<T>,
 }
 
 impl<T> Default for Set<T> {
@@ -63,12 +68,22 @@ impl<T> Default for Set<T> {
     }
 }
 
-pub async fn pod_capacity(via: &Sources, instance_type: &str) -> Result<PodCapacity> {
+/// The fields of an instance type that `T` has. `None` if EC2 does not know the type.
+pub(super) async fn describe_type<T: DeserializeOwned>(
+    via: &Sources,
+    name: &str,
+) -> Result<Option<T>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Answer {
-        instance_type_set: Set<Type>,
+    struct Answer<T> {
+        instance_type_set: Set<T>,
     }
+    let asked = parameters(&[("InstanceType.1", name)]);
+    let answer: Answer<T> = call(via, "DescribeInstanceTypes", &asked).await?;
+    Ok(answer.instance_type_set.item.into_iter().next())
+}
+
+pub async fn pod_capacity(via: &Sources, instance_type: &str) -> Result<PodCapacity> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Type {
@@ -97,9 +112,7 @@ pub async fn pod_capacity(via: &Sources, instance_type: &str) -> Result<PodCapac
         network_card_index: u16,
         maximum_network_interfaces: u16,
     }
-    let parameters = vec![("InstanceType.1".into(), instance_type.into())];
-    let answer: Answer = call(via, "DescribeInstanceTypes", &parameters).await?;
-    let found = answer.instance_type_set.item.into_iter().next();
+    let found = describe_type::<Type>(via, instance_type).await?;
     let found = found.with_context(|| format!("EC2 does not know the type {instance_type}"))?;
     let network = found.network_info;
     // The VPC CNI uses only the default card of a type that has several.
@@ -235,13 +248,12 @@ pub(in crate::cloud) async fn volumes(
 
 pub(in crate::cloud) async fn attach(via: &Sources, us: &Instance, volume: &str) -> Result<()> {
     // Always the same name, so that EC2 itself refuses a second volume while its lists lag behind.
-    let parameters = [
+    let asked = parameters(&[
         ("VolumeId", volume),
         ("InstanceId", &us.id),
         ("Device", "/dev/xvdu"),
-    ];
-    let parameters = parameters.map(|(name, value)| (name.to_owned(), value.to_owned()));
-    call::<IgnoredAny>(via, "AttachVolume", &parameters.into())
+    ]);
+    call::<IgnoredAny>(via, "AttachVolume", &asked)
         .await
         .map(drop)
 }

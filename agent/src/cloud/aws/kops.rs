@@ -10,7 +10,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::ec2::{Set, query};
+use super::ec2::{describe_type, parameters, query};
 use super::imds::Imds;
 use super::{Aws, Call, Service, credentials};
 use crate::config::values::Sha256;
@@ -69,28 +69,14 @@ pub async fn metadata(via: &Sources, path: &str) -> Result<Option<String>> {
     asked.with_context(|| format!("failed {what}"))
 }
 
-fn parameters(pairs: &[(&str, &str)]) -> Vec<(String, String)> {
-    (pairs
-        .iter()
-        .map(|(name, value)| ((*name).into(), (*value).into())))
-    .collect()
-}
-
 pub async fn has_gpu(via: &Sources, instance_type: &str) -> Result<bool> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Answer {
-        instance_type_set: Set<Type>,
-    }
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Type {
         gpu_info: Option<IgnoredAny>,
     }
-    let asked = parameters(&[("InstanceType.1", instance_type)]);
-    let answer: Answer =
-        super::from_xml(&query(via, Service::Ec2, "DescribeInstanceTypes", &asked).await?)?;
-    Ok((answer.instance_type_set.item.iter()).any(|found| found.gpu_info.is_some()))
+    let found = describe_type::<Type>(via, instance_type).await?;
+    Ok(found.is_some_and(|found| found.gpu_info.is_some()))
 }
 
 /// Gives the first interface an IPv6 prefix, unless it has one.

@@ -98,11 +98,7 @@ pub fn obtain(
             .map(|path| text(path).unwrap_or_default())
             .collect(),
     );
-    let both = format!(
-        "{}
-{}",
-        held.certificate, held.key
-    );
+    let both = format!("{}\n{}", held.certificate, held.key);
     let issued = pki::is_usable(&both, &leaf.common_name, &trusted, node.inputs.now + MARGIN)
         .then_some(held);
     let id = node.config.get("KeypairIDs").get(signer).required_text();

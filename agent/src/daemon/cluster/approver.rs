@@ -8,17 +8,11 @@ use serde_json::{Value, json};
 
 use super::approval::{self, Cluster, Decision};
 use super::{REPAIR, RETRY};
-use crate::clients::kubernetes::{Kubernetes, text, unless};
+use crate::clients::kubernetes::{Kubernetes, NODES, SIGNING_REQUESTS, text, unless};
 use crate::daemon::Node;
 use crate::daemon::notice::Notice;
 use crate::host::saved;
 
-const REQUESTS: [&str; 4] = [
-    "apis",
-    "certificates.k8s.io",
-    "v1",
-    "certificatesigningrequests",
-];
 const SERVING: [(&str, &str); 1] = [(
     "fieldSelector",
     "spec.signerName=kubernetes.io/kubelet-serving",
@@ -40,7 +34,8 @@ pub async fn run(node: &Node, api: &Kubernetes) {
             false => (patience * 2).min(REPAIR),
         };
         if let Some(version) = notice.check(version) {
-            api.changed(&REQUESTS, &SERVING, &version, patience).await;
+            api.changed(&SIGNING_REQUESTS, &SERVING, &version, patience)
+                .await;
         }
         tokio::time::sleep(RETRY / 2).await;
     }
@@ -52,7 +47,7 @@ async fn round(
     api: &Kubernetes,
     waiting: &mut HashMap<String, String>,
 ) -> Result<String> {
-    let (mut requests, version) = api.list(&REQUESTS, &SERVING).await?;
+    let (mut requests, version) = api.list(&SIGNING_REQUESTS, &SERVING).await?;
     requests.retain(|request| {
         request["status"]["conditions"]
             .as_array()
@@ -68,7 +63,7 @@ async fn round(
         .into_values()
         .flatten();
     let members: Vec<_> = roster.chain(node.addresses()).collect();
-    let (nodes, _) = api.list(&["api", "v1", "nodes"], &[]).await?;
+    let (nodes, _) = api.list(&NODES, &[]).await?;
     let cluster = Cluster {
         config,
         nodes: &nodes,
@@ -106,7 +101,10 @@ async fn answer(api: &Kubernetes, mut request: Value, verdict: &str, reason: &st
         text(&request["spec"]["username"]),
     );
     let answered = api
-        .replace(&[&REQUESTS[..], &[name, "approval"]].concat(), &request)
+        .replace(
+            &[&SIGNING_REQUESTS[..], &[name, "approval"]].concat(),
+            &request,
+        )
         .await;
     if unless(&[StatusCode::CONFLICT, StatusCode::NOT_FOUND], answered)?.is_some() {
         log::info!(

@@ -9,13 +9,12 @@ use serde_json::{Value, json};
 use super::election::Election;
 use super::slots::{self, Seen, Step};
 use super::{REPAIR, drain, marks};
-use crate::clients::kubernetes::{Kubernetes, is_ready, text, unless};
+use crate::clients::kubernetes::{Kubernetes, NODES, condition_of, is_ready, text, unless};
 use crate::config::control_plane::ControlPlane;
 use crate::daemon::notice::Notice;
 use crate::daemon::request::{ATTENTION, Report, SLOT, Slot, WAITING};
 use crate::model::control_plane::ROLE;
 
-const NODES: [&str; 3] = ["api", "v1", "nodes"];
 /// On a Node that the rollout cordoned. One that an administrator cordoned stays so.
 const CORDONED: &str = "node-restriction.kubernetes.io/nodeboot-cordoned";
 const PAUSE: Duration = Duration::from_secs(3);
@@ -55,13 +54,8 @@ fn observe(node: &Value) -> Option<(Seen, Handle)> {
         .as_ref()
         .and_then(|report| marks::patch(node, report));
     let report = report.or(slot.as_ref().map(|_| Report::default()))?;
-    let mut conditions = node["status"]["conditions"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    let since = conditions.find(|condition| condition["type"] == "Ready");
-    let since =
-        since.and_then(|ready| humantime::parse_rfc3339(text(&ready["lastTransitionTime"])).ok());
+    let since = text(&condition_of(node, "Ready")["lastTransitionTime"]);
+    let since = humantime::parse_rfc3339(since).ok();
     let seen = Seen {
         name: text(&metadata["name"]).into(),
         is_member: !metadata["labels"][ROLE].is_null(),

@@ -29,7 +29,7 @@ const REGISTRIES: &str = "/etc/containerd/certs.d";
 const SOCKET: &str = "/run/containerd/containerd.sock";
 
 pub fn unit() -> ResourceId {
-    ResourceId::new(Kind::Unit, UNIT)
+    ResourceId::unit(UNIT)
 }
 
 /// Where containerd listens.
@@ -150,7 +150,7 @@ fn service(
         .and_then(|it| it.unit.as_ref())
     {
         service = service.then("Unit").set("Wants", first).set("After", first);
-        out.order(&ResourceId::new(Kind::Unit, first), &unit());
+        out.order(&ResourceId::unit(first), &unit());
     }
     inputs.push(out.add(service.dropin(UNIT)));
 
