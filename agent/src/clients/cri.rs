@@ -7,11 +7,15 @@ use anyhow::{Context, Result, anyhow};
 use hyper_util::rt::TokioIo;
 use prost::Message;
 use tokio::net::UnixStream;
+use tonic::Code;
 use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
 use tonic_prost::ProstCodec;
 
 use crate::config::values::AbsolutePath;
+use crate::logging;
+use crate::source::Deadline;
+use crate::source::retry::{Fault, retry};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(120);
@@ -21,11 +25,11 @@ const MESSAGE_LIMIT: usize = 16 << 20;
 /// Connects on first use, and again after a failure.
 pub struct Runtime(Channel);
 
-/// A request with no field set, or with a sandbox's ID as its first.
+/// No request has more than its first field: a sandbox's ID, or an encoded message.
 #[derive(Clone, Message)]
 struct Request {
-    #[prost(string, tag = "1")]
-    id: String,
+    #[prost(bytes = "vec", tag = "1")]
+    first: Vec<u8>,
 }
 
 #[derive(Clone, Message)]
@@ -89,20 +93,50 @@ impl Runtime {
         Ok(())
     }
 
-    async fn call(&self, method: &str, id: &str, patience: Duration) -> Result<Raw> {
-        let exchange = async {
-            let mut grpc = Grpc::new(self.0.clone()).max_decoding_message_size(MESSAGE_LIMIT);
-            grpc.ready().await?;
-            let request = tonic::Request::new(Request { id: id.into() });
-            let path = format!("/runtime.v1.RuntimeService/{method}").parse()?;
-            let reply = grpc.unary(request, path, ProstCodec::default()).await;
-            Ok(reply
-                .map_err(|status| anyhow!("{}", status.message()))?
-                .into_inner())
+    /// Pulls as kubelet does. ctr would not know the registries' passwords.
+    pub async fn pull(&self, image: &str, deadline: Deadline) -> Result<()> {
+        // An ImageSpec has the name as its first field too.
+        let spec = Request {
+            first: image.into(),
+        }
+        .encode_to_vec();
+        let attempt = || async {
+            let reply = self.exchange("ImageService/PullImage", spec.clone()).await;
+            reply.map(drop).map_err(pull_fault)
         };
-        let outcome = tokio::time::timeout(patience, exchange).await;
-        (outcome.unwrap_or_else(|_| Err(anyhow!("no answer in {patience:?}"))))
-            .with_context(|| format!("containerd's {method} failed"))
+        retry(&format!("pulling {image}"), deadline, attempt).await
+    }
+
+    async fn call(&self, method: &str, id: &str, patience: Duration) -> Result<Raw> {
+        let path = format!("RuntimeService/{method}");
+        match tokio::time::timeout(patience, self.exchange(&path, id.into())).await {
+            Ok(reply) => reply.map_err(|status| anyhow!("{}", status.message())),
+            Err(_) => Err(anyhow!("no answer in {patience:?}")),
+        }
+        .with_context(|| format!("containerd's {method} failed"))
+    }
+
+    async fn exchange(&self, method: &str, first: Vec<u8>) -> Result<Raw, tonic::Status> {
+        let path = format!("/runtime.v1.{method}").parse();
+        let path = path.map_err(|_| tonic::Status::unimplemented(method))?;
+        let mut grpc = Grpc::new(self.0.clone()).max_decoding_message_size(MESSAGE_LIMIT);
+        let ready = grpc.ready().await;
+        ready.map_err(|cause| tonic::Status::unavailable(cause.to_string()))?;
+        let request = tonic::Request::new(Request { first });
+        let reply = grpc.unary(request, path, ProstCodec::default()).await?;
+        Ok(reply.into_inner())
+    }
+}
+
+/// containerd gives most failures the same code, so their words must tell.
+fn pull_fault(status: tonic::Status) -> Fault {
+    let said = status.message();
+    let refusals = ["401", "403", "authorization failed", "x509:"];
+    let is_refusal = |word: &&str| said.contains(&format!(" {word}"));
+    let cause = anyhow!("containerd cannot pull it: {}", logging::redact(said));
+    match status.code() == Code::NotFound || refusals.iter().any(is_refusal) {
+        true => Fault::permanent(cause),
+        false => Fault::transient(cause),
     }
 }
 

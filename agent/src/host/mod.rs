@@ -22,7 +22,6 @@ pub mod leftovers;
 pub mod lock;
 pub mod network;
 pub mod packages;
-pub mod pull;
 mod raid;
 mod root;
 pub mod rpm;

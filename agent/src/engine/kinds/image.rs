@@ -6,13 +6,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::Verdict;
 use crate::assets::{self, Request};
+use crate::clients::cri::Runtime;
 use crate::config::assets::Download;
 use crate::config::values::{Digest, Sha256};
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
 use crate::engine::state::Detail;
 use crate::host::images::Ctr;
-use crate::host::pull::pull;
 use crate::model::resource::{Image, ImageStore, Resource};
 
 /// Says which archive an image came from, so that a changed archive under one name is noticed.
@@ -127,7 +127,9 @@ pub async fn apply(
             ctr.import(feed, image.is_alias.then_some(&image.name), run.deadline)
                 .await?;
         } else {
-            pull(&image.store.socket, &image.name, run.deadline).await?;
+            Runtime::new(&image.store.socket)
+                .pull(&image.name, run.deadline)
+                .await?;
         }
         if let Err(cause) = ctr.label(&image.name, &labels(image), run.deadline).await {
             let now = ctr
