@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::{Agent, MIRROR_IDLE};
 use crate::clients::cri::Runtime;
-use crate::engine::report::{Report, Status};
+use crate::engine::report::Report;
 use crate::engine::{self, Engine, Options, Pruning};
 use crate::host::systemd::{self, Activity, Job, Systemd};
 use crate::host::{identity, leftovers};
@@ -48,15 +48,10 @@ impl Agent {
                     ..Options::default()
                 },
             };
-            let report = engine.apply(&lock).await?;
-            whole.changes.extend(report.changes);
-            whole.warnings.extend(report.warnings);
-            whole.errors.extend(report.errors);
-            whole.millis += report.millis;
+            whole.absorb(engine.apply(&lock).await?);
         }
-        match whole.errors.is_empty() {
-            true => leftovers::remove_state(&self.root)?,
-            false => whole.status = Status::Failed,
+        if whole.errors.is_empty() {
+            leftovers::remove_state(&self.root)?;
         }
         Ok(whole)
     }

@@ -62,15 +62,14 @@ impl Agent {
         // From here on the daemon, or the next `apply`, finishes an interrupted rollback.
         self.save_history(&history, &lock)?;
 
-        let mut earlier = Vec::new();
+        let mut report = Report::default();
         if let Some(scope) = other_scope {
             // A run prunes only what its own locations installed.
             run.engine.scope = scope;
-            earlier = self.carry_out(run, &lock).await?.changes;
+            report = self.carry_out(run, &lock).await?;
             run = self.prepare(&loaded, Options::default(), deadline).await?;
         }
-        let mut report = self.carry_out(run, &lock).await?;
-        report.changes.splice(..0, earlier);
+        report.absorb(self.carry_out(run, &lock).await?);
         Ok(RolledBack { from, to, report })
     }
 }

@@ -21,6 +21,19 @@ pub struct Report {
 }
 
 impl Report {
+    /// Adds a later run of the same command.
+    pub fn absorb(&mut self, later: Self) {
+        if self.status != Status::Failed && later.status != Status::Done {
+            self.status = later.status;
+        }
+        self.changes.extend(later.changes);
+        self.deferred = later.deferred;
+        self.disruptions.extend(later.disruptions);
+        self.warnings.extend(later.warnings);
+        self.errors.extend(later.errors);
+        self.millis += later.millis;
+    }
+
     /// All its errors, if it has any.
     pub fn failure(&self) -> Option<String> {
         let errors = Vec::from_iter(self.errors.iter().map(ToString::to_string));
