@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use super::drift::{Applied, Causes, Wanted};
 use super::history::Standing;
 use super::timeline::{Span, Timeline};
-use super::{Agent, Caution, MIRROR_IDLE, receipts, render};
+use super::{Agent, MIRROR_IDLE, receipts, render};
 use crate::assets::{Cache, Fetcher, Request};
 use crate::config::assets::Download;
 use crate::config::saved::Loaded;
@@ -140,20 +140,17 @@ impl Agent {
         })
     }
 
-    /// Applies `loaded`, as a new generation if it differs from the one in force.
+    /// Applies `loaded`, as a new generation if it differs from the one in force. The caller has
+    /// made [`Self::check_step`], unless the operator forces the step.
     pub async fn apply(
         &self,
         loaded: &Loaded,
         options: Options,
-        caution: Caution,
         deadline: Deadline,
     ) -> Result<Report> {
         // A bad config is refused before even the lock is created.
         let mut run = self.prepare(loaded, options.clone(), deadline).await?;
         run.engine.check()?;
-        if caution == Caution::Checked {
-            self.check_step(loaded)?;
-        }
         let lock = self.lock(deadline).await?;
         self.take_volume(loaded, deadline).await?;
         let loaded = &*self.admitted(loaded, &lock, deadline).await?;

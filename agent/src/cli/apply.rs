@@ -27,16 +27,17 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
 pub async fn apply(globals: &Globals, options: Options, caution: Caution) -> Result<Report> {
     let (deadline, agent) = (globals.deadline(), globals.agent().await?);
     let loaded = globals.resolved_config(&agent, deadline).await?;
-    if loaded.config.runs_etcd()
-        && caution == Caution::Checked
-        && let Ok(node) = Node::load(agent.clone())
-    {
+    if caution == Caution::Checked {
         agent.check_step(&loaded)?;
-        let snapshot = snapshot_before_upgrade(&node, &loaded.config);
-        (deadline.wait("taking a snapshot", snapshot).await?)
-            .context("etcd is upgraded only after a snapshot; --force does without")?;
+        if loaded.config.runs_etcd()
+            && let Ok(node) = Node::load(agent.clone())
+        {
+            let snapshot = snapshot_before_upgrade(&node, &loaded.config);
+            (deadline.wait("taking a snapshot", snapshot).await?)
+                .context("etcd is upgraded only after a snapshot; --force does without")?;
+        }
     }
-    agent.apply(&loaded, options, caution, deadline).await
+    agent.apply(&loaded, options, deadline).await
 }
 
 /// Prints what a run did, and says how the command ends.

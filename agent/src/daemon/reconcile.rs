@@ -12,7 +12,7 @@ use super::steward::Steward;
 use super::{etcd, reporter};
 use crate::agent::history::History;
 use crate::agent::runs::NEEDS_REBOOT;
-use crate::agent::{Agent, Caution, generations, loading};
+use crate::agent::{Agent, generations, loading};
 use crate::clients::kubernetes::text;
 use crate::config::NodeConfig;
 use crate::config::daemon::Permission;
@@ -201,12 +201,7 @@ async fn take_up(steward: &Steward, candidate: Candidate, is_new_node: bool) -> 
     let apply = async move |agent: Agent| {
         anyhow::ensure!(agent.paused().is_none(), "the node has been paused");
         agent
-            .apply(
-                &loaded,
-                Options::default(),
-                Caution::Checked,
-                Deadline::after(RUN_TIME),
-            )
+            .apply(&loaded, Options::default(), Deadline::after(RUN_TIME))
             .await
     };
     let report = steward.work(apply).await?;

@@ -56,13 +56,17 @@ pub async fn run(steward: &Steward) {
     let mut patients = BTreeMap::<Component, Patient>::new();
     let mut was_down = Vec::new();
     let mut is_booting = !Timeline::of_this_boot(&steward.agent.root).complete;
-    for _ in 0..EAGER_CHECKS {
+    let mut examine = async |notice: &mut Notice| {
         let (watched, problems) = check(steward, &mut examiner).await;
         if is_booting && problems.is_empty() {
             is_booting = notice
                 .check(complete_timeline(steward, &watched).await)
                 .is_none();
         }
+        (problems, is_booting)
+    };
+    for _ in 0..EAGER_CHECKS {
+        let (_, is_booting) = examine(&mut notice).await;
         if !is_booting {
             break;
         }
@@ -71,12 +75,7 @@ pub async fn run(steward: &Steward) {
     loop {
         sleep(steward.settings().check_interval.0).await;
         notice.check(steward.refresh());
-        let (watched, problems) = check(steward, &mut examiner).await;
-        if is_booting && problems.is_empty() {
-            is_booting = notice
-                .check(complete_timeline(steward, &watched).await)
-                .is_none();
-        }
+        let (problems, _) = examine(&mut notice).await;
         let down = problems.iter().filter_map(|problem| match problem {
             Problem::Down(unit, _) => Some(unit.clone()),
             _ => None,
