@@ -2,15 +2,16 @@
 
 use std::net::IpAddr;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use caps::Capability;
 
 use super::fs::At;
-use super::{Root, capabilities, network, systemd};
+use super::{Root, capabilities, kernel, network, rpm, systemd};
 use crate::cloud::Dmi;
 use crate::config::values::{AbsolutePath, Arch, Sha256};
-use crate::facts::{AgentBinary, CgroupDriver, Facts, Os};
+use crate::facts::{AgentBinary, CgroupDriver, Facts, Family, Os};
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
@@ -88,9 +89,16 @@ pub fn agent_binary(root: &Root) -> Result<AgentBinary> {
     })
 }
 
-/// Whether an update of the system has asked for a reboot, as Debian's and Flatcar's do.
+/// Whether an update of the system needs a reboot. Debian's and Flatcar's say so, and dnf's do not.
 pub fn wants_reboot(root: &Root) -> bool {
-    root.is_live() && Path::new("/run/reboot-required").exists()
+    let has_new_core = || {
+        // A time to come is from a wrong clock, and no reboot would put it in the past.
+        let is_in_this_boot =
+            |at: &SystemTime| at.elapsed().is_ok_and(|age| age < kernel::boot_age());
+        os(root).is_ok_and(|os| os.family() == Some(Family::RedHat))
+            && rpm::core_installations().iter().any(is_in_this_boot)
+    };
+    root.is_live() && (Path::new("/run/reboot-required").exists() || has_new_core())
 }
 
 pub fn has_selinux(root: &Root) -> Result<bool> {

@@ -27,14 +27,23 @@ pub fn release() -> String {
 
 /// Tells one boot from the next. A container shares its host's boot ID, so PID 1's start counts too.
 pub fn boot_id() -> String {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    let stat = read("/proc/1/stat");
+    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    format!("{}/{}", id.trim(), start_of_init())
+}
+
+/// How long PID 1 has run.
+pub fn boot_age() -> std::time::Duration {
+    const MILLIS_PER_TICK: u64 = 10;
+    let start = std::time::Duration::from_millis(start_of_init() * MILLIS_PER_TICK);
+    uptime().saturating_sub(start)
+}
+
+/// In clock ticks since the kernel started.
+fn start_of_init() -> u64 {
+    let stat = std::fs::read_to_string("/proc/1/stat").unwrap_or_default();
     let after_name = stat.rsplit(')').next().unwrap_or_default();
-    let started = after_name.split_whitespace().nth(19).unwrap_or_default();
-    format!(
-        "{}/{started}",
-        read("/proc/sys/kernel/random/boot_id").trim()
-    )
+    let started = after_name.split_whitespace().nth(19);
+    started.and_then(|it| it.parse().ok()).unwrap_or_default()
 }
 
 /// The time since the kernel started, by the clock that systemd uses.

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,6 +12,14 @@ use crate::source::Deadline;
 
 /// One line for each package.
 const FORMAT: &str = "%{NAME} %{EPOCHNUM}:%{VERSION}-%{RELEASE}[ %{PROVIDENAME}]\n";
+
+const CORE: [&str; 5] = [
+    "kernel",
+    "glibc",
+    "systemd",
+    "linux-firmware",
+    "microcode_ctl",
+];
 
 #[derive(Default)]
 pub struct Database {
@@ -64,6 +73,19 @@ impl Database {
             is_wanted(full) || is_wanted(short)
         })
     }
+}
+
+/// When packages that only a reboot puts into use were installed.
+pub fn core_installations() -> Vec<SystemTime> {
+    let mut rpm = command("rpm");
+    rpm.args(["--query", "--nodigest", "--nosignature", "--whatprovides"]);
+    rpm.args(["--queryformat", "%{INSTALLTIME}\n"]).args(CORE);
+    // It fails if one of them is not installed, and still tells of the others.
+    let listing = rpm.as_std_mut().output().map(|output| output.stdout);
+    let time = |line: &str| UNIX_EPOCH.checked_add(Duration::from_secs(line.parse().ok()?));
+    (String::from_utf8_lossy(&listing.unwrap_or_default()).lines())
+        .filter_map(time)
+        .collect()
 }
 
 /// The name and version in an `.rpm` file.
