@@ -186,10 +186,17 @@ impl Systemd {
         type Row = (Text, Text, Text, Text, Text, Text, Path, u32, Text, Path);
         let reply = self.manager("ListUnitsByNames", &units).await?;
         let rows: Vec<Row> = reply.body().deserialize()?;
-        let state = |(name, _, _, active, detail, ..): Row| UnitState {
-            name,
-            activity: Activity::named(&active),
-            description: format!("{active} ({detail})"),
+        let state = |(name, _, _, active, detail, _, _, _, job, _): Row| {
+            let (activity, detail) = match Activity::named(&active) {
+                Activity::Inactive if job == "start" => (Activity::Changing, "its start is queued"),
+                activity => (activity, &*detail),
+            };
+            let description = format!("{active} ({detail})");
+            UnitState {
+                name,
+                activity,
+                description,
+            }
         };
         Ok(rows.into_iter().map(state).collect())
     }
