@@ -20,5 +20,6 @@ mod model;
 mod pki;
 mod setup;
 mod source;
+mod stored;
 
 pub use cli::main;

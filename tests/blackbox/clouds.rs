@@ -106,6 +106,28 @@ fn max_pods_are_asked_for_once_despite_throttling_and_never_if_the_config_says()
 }
 
 #[test]
+fn the_metadata_service_is_asked_directly_whatever_names_a_proxy() {
+    let (node, aws, proxy) = (Node::new(), instance(), Server::http());
+    node.configure(&format!("{KUBELET}proxy: {{http: '{}'}}", proxy.url("")));
+    let ran = node.run_with("apply --cloud aws", |command| {
+        command
+            .env("AWS_EC2_METADATA_SERVICE_ENDPOINT", aws.remote_url(""))
+            .env("http_proxy", proxy.url(""))
+    });
+    ran.exits(0);
+    assert!(node.read(FLAGS).contains("i-0abc") && proxy.requests().is_empty());
+}
+
+#[test]
+fn an_error_page_of_the_metadata_service_is_never_taken_for_a_fact() {
+    let (node, aws) = (Node::new(), instance());
+    let replies = [Reply::status(500), Reply::ok("m5.large")];
+    aws.script("/latest/meta-data/instance-type", replies);
+    run(node.configure(KUBELET), &aws, "apply --cloud aws").exits(0);
+    assert!(node.read(FLAGS).contains("instance-type=m5.large"));
+}
+
+#[test]
 fn user_data_is_the_config() {
     let (node, aws) = (Node::new(), instance());
     let apply = |cloud| {

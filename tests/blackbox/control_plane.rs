@@ -134,6 +134,13 @@ fn init_makes_no_token_for_workers_that_join_by_identity() {
 }
 
 #[test]
+fn a_member_without_a_version_of_etcd_is_told_to_set_one() {
+    let config = "versions: {kubernetes: 1.34.3}\ncluster: {name: demo.test}\ncontrolPlane: {member: a, members: [a]}";
+    let ran = Node::new().configure(config).run("validate");
+    ran.exits(2).says("set `versions.etcd`");
+}
+
+#[test]
 fn init_never_overwrites_keys() {
     let node = Node::new();
     init(&node, "--control-plane a").exits(0);
@@ -239,6 +246,16 @@ fn a_new_address_reissues_certificates_and_restarts_only_the_api_server() {
         "{changes}"
     );
     assert!(member.has_flag("kube-apiserver", "--advertise-address=10.0.0.9"));
+}
+
+#[test]
+fn a_member_keeps_its_nodes_name_under_a_new_host_name() {
+    let member = Member::new("");
+    member.node.save("facts.yaml", "addresses: [10.0.0.1]");
+    member.node.put("/etc/hostname", "m1");
+    member.apply().exits(0);
+    member.node.put("/etc/hostname", "m1.dhcp.example");
+    assert_eq!(member.apply().exits(0).changes(), [""; 0]);
 }
 
 #[test]

@@ -48,6 +48,14 @@ fn a_mirror_that_goes_silent_at_any_stage_gives_way_to_the_next() {
 }
 
 #[test]
+fn by_default_a_silent_mirror_has_ten_seconds_while_another_is_untried() {
+    let (node, server) = (Node::new(), Server::http());
+    let silent = server.script("/silent", [Reply::silence()]);
+    node.apply(&tool(&[&silent, &server.serve("/good", "right")], "right"))
+        .says(&format!("{silent}: the server was silent for 10s"));
+}
+
+#[test]
 fn a_slow_transfer_may_take_longer_than_the_idle_limit() {
     let (node, server, content) = (Node::new(), Server::http(), noise(6000));
     let slow = Reply::ok(&content).trickled(50, Duration::from_millis(50));

@@ -86,6 +86,7 @@ fn a_copied_disk_loses_the_old_nodes_identity_and_keeps_its_cache_and_data() {
         "/var/lib/kubelet/pki/kubelet-client-current.pem",
         "/var/lib/nodeboot/config.json",
         "/var/lib/nodeboot/daemon/roster.json",
+        "/var/lib/nodeboot/hooks/register",
     ];
     for path in identity.iter().chain(&["/var/lib/etcd/member/wal"]) {
         node.save(&format!("root{path}"), "the old node's");
@@ -104,7 +105,7 @@ fn a_copied_disk_loses_the_old_nodes_identity_and_keeps_its_cache_and_data() {
     let kept = node.whole_tree().into_values();
     assert_eq!(
         kept.filter(|file| file.ends_with("the old node's")).count(),
-        5
+        6
     );
     assert_eq!(boot_on("ec2bbbbb-0000").stderr, "");
 

@@ -19,6 +19,7 @@ mod pruning;
 mod refusals;
 mod secrets;
 mod seeing;
+mod stored_files;
 mod stored_state;
 mod support;
 mod upkeep;

@@ -1,5 +1,9 @@
 //! References, and keeping secrets out of everything that is printed or readable.
 
+use std::os::unix::process::CommandExt;
+
+use nix::libc;
+
 use crate::support::{HEADER, Node, Server, sha256};
 
 const SECRET: &str = "hunter2hunter2";
@@ -111,4 +115,31 @@ fn a_proxys_password_is_only_in_private_files() {
     let mut holders = node.whole_tree();
     holders.retain(|_, found| found.contains(SECRET));
     assert!(holders.len() == 2 && holders.values().all(|found| found.starts_with("file 0600")));
+}
+
+#[test]
+fn a_secret_file_is_private_from_its_first_byte() {
+    const LIMIT: u64 = 100_000;
+    let node = Node::new();
+    node.put("/source", "s".repeat(2 * LIMIT as usize));
+    node.configure("files: [{path: /etc/key, content: {from: /source}}]");
+    // The kernel ends a process that writes past this limit, which leaves the file as it was made.
+    let confine = || {
+        for (resource, most) in [(libc::RLIMIT_FSIZE, LIMIT), (libc::RLIMIT_CORE, 0)] {
+            let limit = libc::rlimit {
+                rlim_cur: most,
+                rlim_max: most,
+            };
+            // SAFETY: the call only reads the limit.
+            unsafe { libc::setrlimit(resource, &limit) };
+        }
+        Ok(())
+    };
+    // SAFETY: `confine` makes nothing but system calls.
+    let ran = node.run_with("apply", |run| unsafe { run.pre_exec(confine) });
+    assert_eq!(ran.code, None, "{}", ran.output());
+    let mut parts = node.whole_tree();
+    parts.retain(|path, found| path != "/source" && found.contains("ssssssss"));
+    let modes = Vec::from_iter(parts.values().map(|found| &found[..9]));
+    assert_eq!(modes, ["file 0600"]);
 }

@@ -58,6 +58,21 @@ fn a_rollback_removes_what_another_location_added() {
 }
 
 #[test]
+fn a_rollback_fails_if_it_cannot_undo_what_another_location_did() {
+    let node = Node::new();
+    node.put("/sub/b", "theirs");
+    node.apply(&motd("one"));
+    let other = format!("{HEADER}files: [{{path: /sub/b, content: b}}]");
+    node.save("other.yaml", other);
+    node.run("apply --config other.yaml").exits(0);
+    std::fs::remove_dir_all(node.path("/sub")).unwrap();
+    node.put("/sub", "a file in the folder's place");
+    let report = node.run("rollback --json").exits(1).json();
+    assert_eq!(report["status"], "failed");
+    assert!(report["errors"].to_string().contains("/sub"), "{report}");
+}
+
+#[test]
 fn a_rollback_passes_over_a_config_that_failed() {
     let (node, server) = (Node::new(), Server::http());
     node.apply(&motd("one"));
@@ -71,7 +86,7 @@ fn a_rollback_passes_over_a_config_that_failed() {
         .exits(1);
     node.run("status").says("Failed: asset:a");
     node.apply(&motd("three"));
-    assert_eq!(standings(&node), ["1 good", "2 unfinished", "3 good"]);
+    assert_eq!(standings(&node), ["1 good", "2 applying", "3 good"]);
     node.run("rollback").exits(0);
     assert_eq!(node.read("/etc/motd"), "one");
 }

@@ -36,6 +36,20 @@ fn containerd_config(node: &Node) -> Value {
     toml::from_str(&node.read("/etc/containerd/config.toml")).unwrap()
 }
 
+/// In PEM, and valid from the start of `year`.
+fn certificate(name: &str, year: i32) -> String {
+    let mut wanted = rcgen::CertificateParams::default();
+    wanted
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, name);
+    wanted
+        .distinguished_name
+        .push(rcgen::DnType::OrganizationName, "system:nodes");
+    wanted.not_before = rcgen::date_time_ymd(year, 1, 1);
+    let key = rcgen::KeyPair::generate().unwrap();
+    wanted.self_signed(&key).unwrap().pem()
+}
+
 /// All of a unit's drop-ins.
 fn dropins(node: &Node, unit: &str) -> String {
     let mut tree = node.tree();
@@ -209,4 +223,45 @@ fn a_config_that_loses_its_kubernetes_sections_leaves_the_whole_node_in_place() 
         "/usr/local/bin/nodeboot",
     ];
     assert_eq!(node.paths(), itself);
+}
+
+#[test]
+fn a_joined_node_keeps_its_name_under_a_new_host_name_and_a_copy_of_its_disk_does_not() {
+    let node = worker(&cluster(
+        "https://[::1]:6443",
+        &format!("sha256: {}", "a".repeat(64)),
+    ));
+    let name_on = |machine: &str, hostname: &str| {
+        node.put("/sys/class/dmi/id/product_uuid", machine);
+        node.put("/etc/hostname", hostname);
+        node.run("apply").exits(0);
+        let flags = dropins(&node, "kubelet");
+        let name = flags.split_once("--hostname-override=").unwrap().1;
+        name.split_whitespace().next().unwrap().to_owned()
+    };
+    assert_eq!(name_on("one", "localhost"), "localhost");
+    assert_eq!(name_on("one", "W1"), "w1");
+    let credential = certificate("system:node:w1", 2000);
+    node.put(
+        "/var/lib/kubelet/pki/kubelet-client-current.pem",
+        credential,
+    );
+    assert_eq!(name_on("one", "w1.dhcp.example"), "w1");
+    node.assert_converged();
+    for _ in 0..2 {
+        assert_eq!(name_on("two", "w2"), "w2");
+    }
+}
+
+#[test]
+fn status_and_doctor_blame_a_clock_that_is_before_the_nodes_certificate() {
+    let node = applied("");
+    node.run("status").never_says("clock");
+    let credential = certificate("system:node:w1", 3000);
+    node.put(
+        "/var/lib/kubelet/pki/kubelet-client-current.pem",
+        credential,
+    );
+    node.run("status").says("the clock is wrong");
+    node.run("doctor").exits(1).says("the clock is wrong");
 }

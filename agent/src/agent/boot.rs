@@ -21,7 +21,7 @@ struct Failure {
 
 /// Why the bootstrap last failed, unless it has succeeded since.
 pub fn last_failure(root: &Root) -> Option<String> {
-    let Failure { at, message } = memo::read(root, FAILURE).ok()??;
+    let Failure { at, message } = memo::read_or_none(root, FAILURE)?;
     Some(format!("{message} (at {at})"))
 }
 
@@ -64,4 +64,9 @@ impl Agent {
                 .follow(ON_COMMAND)
                 .is_ok_and(|marker| marker.exists())
     }
+}
+
+#[test]
+fn the_first_stored_format_opens_whole() {
+    crate::stored::fixture::opened::<Failure>("state/boot-failure.json");
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::memo;
+use super::{memo, name};
 use crate::assets::Fingerprint;
 use crate::config::values::AbsolutePath;
 use crate::engine::report::{Action, Change, Outcome, Report};
@@ -23,6 +23,7 @@ pub struct Applied {
     resources: BTreeMap<ResourceId, Fingerprint>,
     facts: Option<Facts>,
     binary: Option<AbsolutePath>,
+    pub machine: String,
 }
 
 /// What is asked of the node now.
@@ -42,7 +43,7 @@ pub struct Causes {
 impl Applied {
     /// Losing it only makes drift look due, so a damaged one counts as none.
     pub fn read(root: &Root) -> Self {
-        memo::read(root, PATH).ok().flatten().unwrap_or_default()
+        memo::read_or_none(root, PATH).unwrap_or_default()
     }
 
     /// The machine as its last run saw it.
@@ -118,6 +119,7 @@ impl Wanted {
                 AgentBinary::Loose { .. } => None,
             },
             facts: Some(self.facts),
+            machine: name::machine(root),
         };
         memo::write(root, PATH, &applied)
     }

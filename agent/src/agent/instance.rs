@@ -55,7 +55,7 @@ impl Agent {
 
     /// What the last `apply` learned, if that was on this machine and this cloud.
     pub fn saved_instance(&self) -> Option<Instance> {
-        let saved: Saved = memo::read(&self.root, PATH).ok()??;
+        let saved: Saved = memo::read_or_none(&self.root, PATH)?;
         let is_ours =
             saved.machine == self.machine() && Some(saved.instance.provider) == self.session.home;
         is_ours.then_some(saved.instance)
@@ -121,4 +121,9 @@ impl Agent {
     fn machine(&self) -> String {
         host::facts::dmi(&self.root).uuid
     }
+}
+
+#[test]
+fn the_first_stored_format_opens_whole() {
+    crate::stored::fixture::opened::<Saved>("state/instance.json");
 }

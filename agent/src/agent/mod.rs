@@ -9,6 +9,7 @@ mod instance;
 mod kops;
 pub mod loading;
 mod memo;
+mod name;
 pub mod pause;
 mod receipts;
 mod reset;
@@ -111,6 +112,7 @@ impl Agent {
             Some(recalled) => recalled.clone(),
             None => host::facts::gather(&self.root)?,
         };
+        self.keep_name(&loaded.config, &mut facts);
         let own_arch = facts.arch;
         if loaded.config.uses_discovery() {
             facts.roster = host::saved::roster(&self.root)?.members;

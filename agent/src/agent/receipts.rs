@@ -130,3 +130,9 @@ pub async fn delete_originals(
     }
     Ok(warnings)
 }
+
+#[test]
+fn the_first_stored_format_opens_whole() {
+    crate::stored::fixture::opened::<Serials>("state/serials.json");
+    crate::stored::fixture::opened::<Copies>("state/single-use.json");
+}

@@ -60,7 +60,7 @@ impl Span {
 
 impl Timeline {
     pub fn read(root: &Root) -> Self {
-        memo::read(root, PATH).ok().flatten().unwrap_or_default()
+        memo::read_or_none(root, PATH).unwrap_or_default()
     }
 
     pub fn of_this_boot(root: &Root) -> Self {

@@ -220,4 +220,9 @@ mod tests {
         assert_eq!(step(&[("a", Another), ("a", Nobody)]), "fail");
         assert_eq!(step(&[("a", us()), ("b", us())]), "fail");
     }
+
+    #[test]
+    fn the_first_stored_format_opens_whole() {
+        crate::stored::fixture::opened::<Saved>("state/volume.json");
+    }
 }

@@ -19,6 +19,7 @@ pub struct Args {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(serde::Serialize))]
 struct Settings {
     disk: Disk,
 }
@@ -33,4 +34,9 @@ pub async fn run(globals: &Globals, Args { settings }: Args) -> Result<Exit> {
     let prepared = storage::prepare(&disk, Deadline::after(limit.0)).await;
     prepared.with_context(|| format!("the disk {}", disk.name))?;
     Ok(Exit::Done)
+}
+
+#[test]
+fn the_first_stored_format_opens_whole() {
+    crate::stored::fixture::opened::<Settings>("disk.json");
 }

@@ -56,7 +56,7 @@ fn describe(status: &Status) -> String {
             .map(|reason| format!("\n    {reason}"))
             .unwrap_or_default();
         format!(
-            "{mark} {}  {}  {:10}  {}{reason}",
+            "{mark} {}  {}  {:8}  {}{reason}",
             g.number,
             g.applied,
             g.standing,

@@ -161,3 +161,19 @@ pub fn json<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
         anyhow::anyhow!("{what} is not in the expected form (line {line}, column {column})")
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_address_family_that_drops_packets_does_not_hold_up_the_other() {
+        let urls = ["http://dropped.test", "http://answers.test"].map(|url| url.parse().unwrap());
+        let ask = async |url: Url| match url.host_str() {
+            Some("answers.test") => Ok("an answer"),
+            _ => std::future::pending().await,
+        };
+        let answer = tokio::time::timeout(IDLE, first_answer(Cloud::Aws, urls.into(), ask));
+        assert_eq!(answer.await.unwrap().unwrap(), "an answer");
+    }
+}

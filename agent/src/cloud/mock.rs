@@ -68,7 +68,13 @@ pub struct Mock {
 impl Mock {
     /// Serves until the test's runtime ends.
     pub async fn start(answer: impl FnMut(&Request) -> Reply + Send + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), answer)
+    }
+
+    pub fn on(
+        listener: TcpListener,
+        answer: impl FnMut(&Request) -> Reply + Send + 'static,
+    ) -> Self {
         let url = format!("http://{}", listener.local_addr().unwrap());
         let seen = Arc::new(Mutex::new(Vec::new()));
         let (log, answer) = (seen.clone(), Arc::new(Mutex::new(answer)));

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::values::{Secrets, Source};
 use super::{Document, NodeConfig, Origins, Problems};
 use crate::source::secret_store::SecretName;
+use crate::stored::{self, Unreadable};
 
 pub const PATH: &str = "/var/lib/nodeboot/config.json";
-const FORMAT: u32 = 1;
 
 /// Which config locations a run was given. A run prunes only what the same ones installed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,7 +52,6 @@ pub enum Receipt {
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    format: u32,
     scope: Scope,
     config: serde_json::Value,
     /// In base64.
@@ -90,22 +89,20 @@ impl Loaded {
     fn saved_with(&self, secrets: &Secrets, feed: Feed) -> String {
         let encode =
             |(source, value): (&Source, _)| (source.clone(), BASE64_STANDARD.encode(value));
-        let saved = serde_json::json!(Saved {
-            format: FORMAT,
+        stored::encode(&Saved {
             scope: self.scope.clone(),
             config: serde_json::json!(self.config),
             secrets: secrets.0.iter().map(encode).collect(),
             feed,
-        });
-        format!("{saved:#}\n")
+        })
     }
 
     pub fn from_saved(bytes: &[u8], path: &str) -> Result<Self, Problems> {
         let damaged = || Problems::one(format!("{path} is damaged; run `nodeboot apply` again"));
-        let saved: Saved = serde_json::from_slice(bytes).map_err(|_| damaged())?;
-        if saved.format > FORMAT {
-            return Err(Problems::one(format!("a newer nodeboot wrote {path}")));
-        }
+        let saved: Saved = stored::decode(bytes).map_err(|cause| match cause {
+            Unreadable::Damaged => damaged(),
+            newer => Problems::one(format!("cannot use {path}: {newer}")),
+        })?;
         let (config, origins) = NodeConfig::parse(vec![Document {
             name: path.into(),
             bytes: saved.config.to_string().into_bytes(),

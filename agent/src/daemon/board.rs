@@ -112,8 +112,9 @@ pub enum Phase {
 impl Board {
     /// It only reports, so a damaged one counts as none.
     pub fn read(root: &Root) -> Self {
-        let read = saved::path(root, FILE).and_then(|path| saved::read(&path));
-        read.ok().flatten().unwrap_or_default()
+        let path = saved::path(root, FILE).ok();
+        path.and_then(|path| saved::read_or_none(&path))
+            .unwrap_or_default()
     }
 
     pub(super) fn save(&self, root: &Root) -> Result<()> {

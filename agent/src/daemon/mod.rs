@@ -78,8 +78,10 @@ pub async fn run(agent: Agent) -> Result<()> {
 
 fn require_live(agent: &Agent) -> Result<()> {
     let message = "this command works on the running machine, and takes no --root";
-    anyhow::ensure!(agent.root.is_live(), message);
-    Ok(())
+    match agent.root.is_live() {
+        true => Ok(()),
+        false => Err(crate::config::Problems::one(message).into()),
+    }
 }
 
 /// The loops of a node whose control plane nodeboot runs.

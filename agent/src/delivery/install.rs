@@ -17,6 +17,7 @@ use crate::model::resource::Entry;
 use crate::source::http::Http;
 use crate::source::trust::Pinned;
 use crate::source::{Deadline, Location};
+use crate::stored;
 
 /// Holds the arguments, since a unit's command line is for all to read and a URL may be signed.
 const BOOTSTRAP: &str = "/var/lib/nodeboot/bootstrap.json";
@@ -114,7 +115,7 @@ async fn files(
     }
     files.push(Entry::secret(
         BOOTSTRAP,
-        saved::text(&Bootstrap { arguments })?,
+        stored::encode(&Bootstrap { arguments }),
     ));
     Ok(files)
 }
@@ -165,4 +166,10 @@ pub async fn claim_disk(agent: &Agent, deadline: Deadline) -> Result<()> {
     }
     // Last, so that an interrupted run is repeated.
     saved::write(&root.follow(MACHINE)?, &Machine { uuid })
+}
+
+#[test]
+fn the_first_stored_format_opens_whole() {
+    crate::stored::fixture::opened::<Bootstrap>("state/bootstrap.json");
+    crate::stored::fixture::opened::<Machine>("state/machine.json");
 }

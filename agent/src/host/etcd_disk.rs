@@ -377,4 +377,9 @@ mod tests {
         store(&text.replace("\"format\":1", "\"format\":2"));
         assert!(disk.contents().is_err());
     }
+
+    #[test]
+    fn the_memory_of_the_first_format_opens_whole() {
+        crate::stored::fixture::opened::<Memory>("state/daemon/etcd.json");
+    }
 }

@@ -1,10 +1,22 @@
-//! Giving kubelet a client certificate, which it renews from then on.
+//! kubelet's client certificate, which it renews by itself once it has one.
 
 use anyhow::Result;
 
 use super::{Root, fs};
 use crate::config::values::Mode;
+use crate::model::control_plane::KUBELET_CLIENT;
 use crate::model::join::CLIENT_CERTIFICATE;
+use crate::pki::Validity;
+
+/// The node that a worker's or a member's certificate names, whether or not it has expired.
+pub fn node_name(root: &Root) -> Option<String> {
+    let name = |path: &str| {
+        let subject = Validity::of(&root.text(path).ok()?)?.subject;
+        let mut parts = subject.split(", ");
+        parts.find_map(|part| part.strip_prefix("CN=system:node:").map(String::from))
+    };
+    name(&format!("{KUBELET_CLIENT}.crt")).or_else(|| name(CLIENT_CERTIFICATE))
+}
 
 /// `both` is the certificate and its key, as PEM.
 pub fn install(root: &Root, both: &[u8]) -> Result<()> {

@@ -1,24 +1,16 @@
-//! The small JSON files in which the daemon keeps its facts.
+//! The small JSON files in which runs and the daemon keep their facts.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::{Root, STATE_FOLDER, fs};
 use crate::config::values::Mode;
 use crate::facts::roster::SavedRoster;
-
-const FORMAT: u32 = 1;
-
-#[derive(Serialize, Deserialize)]
-struct Envelope<T> {
-    format: u32,
-    #[serde(flatten)]
-    content: T,
-}
+use crate::stored::{self, Unreadable};
 
 /// A file of the daemon's. They have a folder of their own, where no run sweeps up after others.
 pub fn path(root: &Root, name: &str) -> Result<PathBuf> {
@@ -26,28 +18,23 @@ pub fn path(root: &Root, name: &str) -> Result<PathBuf> {
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let parse = |bytes: Vec<u8>| {
-        let Envelope { format, content } =
-            serde_json::from_slice::<Envelope<serde_json::Value>>(&bytes)?;
-        ensure!(
-            format == FORMAT,
-            "a later nodeboot wrote it, in format {format}"
-        );
-        Ok(serde_json::from_value(content)?)
-    };
-    fs::read(path)?
-        .map(parse)
-        .transpose()
-        .with_context(|| format!("cannot read {}", path.display()))
+    let content = fs::read(path)?.map(|bytes| stored::decode(&bytes));
+    (content.transpose()).with_context(|| format!("cannot use {}", path.display()))
 }
 
-pub fn text(content: &impl Serialize) -> Result<String> {
-    let format = FORMAT;
-    Ok(serde_json::to_string_pretty(&Envelope { format, content })? + "\n")
+/// For a file that can be made again. One that is damaged or newer counts as none, so that the
+/// nodeboot from before an upgrade can still roll it back.
+pub fn read_or_none<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    let warn = |cause: &anyhow::Error| {
+        if cause.is::<Unreadable>() {
+            log::warn!("{cause:#}; going on without it");
+        }
+    };
+    read(path).inspect_err(warn).ok()?
 }
 
 pub fn write(path: &Path, content: &impl Serialize) -> Result<()> {
-    let text = text(content)?;
+    let text = stored::encode(content);
     fs::create_folder(fs::parent(path), Mode::PRIVATE_FOLDER)?;
     fs::write(path, text.as_bytes(), Mode::PRIVATE)
 }
@@ -63,10 +50,8 @@ pub fn now() -> String {
     time(SystemTime::now())
 }
 
-/// The roster is only a cache, so a damaged one counts as none.
 pub fn roster(root: &Root) -> Result<SavedRoster> {
-    let saved = read(&path(root, "roster.json")?).inspect_err(|error| log::warn!("{error:#}"));
-    Ok(saved.ok().flatten().unwrap_or_default())
+    Ok(read_or_none(&path(root, "roster.json")?).unwrap_or_default())
 }
 
 pub fn save_roster(root: &Root, roster: &SavedRoster) -> Result<()> {

@@ -20,8 +20,8 @@ use crate::daemon::Node;
 use crate::daemon::board::Board;
 use crate::daemon::health::{Examiner, Problem};
 use crate::engine::LAST_RUN;
-use crate::host::capabilities;
 use crate::host::systemd::{Activity, UnitState};
+use crate::host::{capabilities, saved};
 use crate::model::agent::DAEMON;
 use crate::model::watched::Watched;
 use crate::source::Deadline;
@@ -57,10 +57,13 @@ impl Inspection {
             capabilities::require(&[Capability::CAP_DAC_OVERRIDE], "to read the node's state")?;
         }
         anyhow::ensure!(root.follow("/")?.is_dir(), "there is no folder at --root");
-        let last_run = root.read(LAST_RUN).ok().flatten().unwrap_or_default();
+        let last_run = root
+            .follow(LAST_RUN)
+            .ok()
+            .and_then(|path| saved::read_or_none(&path));
         let mut this = Self {
             board: Board::read(&root),
-            last_run: serde_json::from_slice(&last_run).unwrap_or_default(),
+            last_run: last_run.unwrap_or_default(),
             history: History::default(),
             loaded: None,
             survey: None,

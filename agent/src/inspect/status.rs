@@ -66,8 +66,8 @@ impl Inspection {
         let (root, board) = (&self.agent.root, self.board.clone());
         let generation = |generation: &crate::agent::history::Generation| {
             let (standing, reason) = match &generation.standing {
-                Standing::Applying => ("unfinished", None),
-                Standing::OnTrial => ("unproven", None),
+                Standing::Applying => ("applying", None),
+                Standing::OnTrial => ("onTrial", None),
                 Standing::Good => ("good", None),
                 Standing::Rejected(reason) => ("rejected", Some(reason.clone())),
             };

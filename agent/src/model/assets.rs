@@ -69,7 +69,9 @@ pub fn binary(
     let unpacked = asset.and_then(|asset| asset.extract.as_ref()?.to.join(member).ok());
     let path = config.binary(program).cloned().or(installed).or(unpacked);
     // Where a version is waiting for `lock`, that has been reported.
-    if path.is_none() && config.versions.version(Program::Kubelet).is_none() {
+    let lacks_version = |program| config.versions.version(program).is_none();
+    let has_no_default = program == Program::Etcd && lacks_version(program);
+    if path.is_none() && (has_no_default || lacks_version(Program::Kubelet)) {
         let message = format!(
             "nothing supplies {name}: set `versions.{}` and run `nodeboot lock`, or add an asset named `{name}`",
             program.key()

@@ -4,15 +4,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::discovery::{self, API_PORT, Names};
 use super::resource::{Entry, Unit};
-use super::{Builder, agent, formats, join, unit_file};
+use super::{Builder, agent, join, unit_file};
 use crate::config::discovery::Balancer;
 use crate::config::values::{Known, UnitName};
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
+use crate::stored;
 
 /// As in the socket's unit.
 const PORT: u16 = 6444;
@@ -49,7 +49,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         checks: config.discovery.balancer,
     };
     // Not an input: the balancer follows it without a restart, which would cut every watch.
-    let mut after = vec![out.add(Entry::file(SETTINGS, formats::json(&json!(settings))))];
+    let mut after = vec![out.add(Entry::file(SETTINGS, stored::encode(&settings)))];
 
     let text = include_str!("../../../units/nodeboot-balancer.service");
     let inputs = agent::service(

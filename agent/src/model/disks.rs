@@ -6,11 +6,12 @@ use serde_json::json;
 
 use super::oneshot::{self, Oneshot, SERVICES};
 use super::resource::{Entry, ResourceId, Retention};
-use super::{Builder, agent, formats, packages, units};
+use super::{Builder, agent, packages, units};
 use crate::config::disks::Disk;
 use crate::config::values::AbsolutePath;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
+use crate::stored;
 
 pub fn unit(disk: &Disk) -> String {
     format!("nodeboot-disk-{}.service", disk.name)
@@ -33,7 +34,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         let (program, binary) = agent::binary(facts, out);
         let rendered = out.resources.len();
         let path = format!("/etc/nodeboot/disks/{}.json", disk.name);
-        let text = formats::json(&json!({"format": 1, "disk": disk}));
+        let text = stored::encode(&json!({"disk": disk}));
         let prepare = oneshot::command(program.as_str(), &["disk", "--cloud=none", &path]);
         // Not inputs: a mounted disk stays as it is, and a restart would reach all that requires it.
         let mut after = vec![out.add(Entry::file(&path, text)), packages::installed()];

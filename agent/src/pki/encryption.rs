@@ -5,12 +5,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-const FORMAT: u32 = 1;
+use crate::stored;
+
 const KEY_BYTES: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct EncryptionKeys {
-    format: u32,
     /// The first encrypts, and all decrypt. None is ever dropped, since snapshots need them.
     keys: Vec<Key>,
     pub rotation: Rotation,
@@ -45,21 +45,13 @@ impl Key {
 impl EncryptionKeys {
     pub fn generate() -> Result<Self> {
         Ok(Self {
-            format: FORMAT,
             keys: vec![Key::generate(1)?],
             rotation: Rotation::Idle,
         })
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        // The parser's message could quote a key.
-        let keys: Self = serde_json::from_slice(bytes)
-            .ok()
-            .context("the encryption keys are damaged")?;
-        ensure!(
-            keys.format <= FORMAT,
-            "a newer nodeboot wrote the encryption keys"
-        );
+        let keys: Self = stored::decode(bytes).context("cannot use the file of encryption keys")?;
         let is_sound = |key: &Key| {
             BASE64_STANDARD
                 .decode(&key.secret)
@@ -73,7 +65,7 @@ impl EncryptionKeys {
     }
 
     pub fn to_json(&self) -> String {
-        format!("{:#}\n", json!(self))
+        stored::encode(self)
     }
 
     /// The keys' names in order, which is all that two API servers must agree on.

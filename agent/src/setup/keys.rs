@@ -161,3 +161,19 @@ impl ClusterCa {
 pub fn read_text(path: &Path) -> Result<Option<String>> {
     Ok(fs::read(path)?.map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
 }
+
+#[test]
+fn a_folder_of_the_first_release_is_complete_and_its_ca_issues() {
+    use crate::stored::fixture;
+    let folder = Folder(fixture::path("secrets"));
+    let now = humantime::parse_rfc3339("2030-01-01T00:00:00Z").unwrap();
+    assert_eq!(folder.complete(None, now).unwrap(), []);
+    let signer = folder.cluster_ca().unwrap().signer().unwrap();
+    let leaf = LeafSpec::admin("admin", Duration::from_secs(3600));
+    let issued = signer.issue(&leaf, now).unwrap();
+    assert_eq!(
+        leaf.check(&signer, &issued.certificate, &issued.key, now),
+        Ok(())
+    );
+    fixture::opened::<EncryptionKeys>("secrets/encryption-keys.json");
+}

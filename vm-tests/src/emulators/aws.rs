@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{Variables, curl, send, server, start};
+use super::{Variables, curl, imds, send, server, start};
 use crate::lab::Lab;
 use crate::network::LAB;
 use crate::process::isolated;
@@ -93,14 +93,7 @@ impl Aws {
             let Some(metadata) = known.get(&request.client) else {
                 return (503, String::new());
             };
-            match request.line.strip_prefix("GET /latest/") {
-                None if request.line == "PUT /latest/api/token" => (200, "token".into()),
-                _ if request.header("x-aws-ec2-metadata-token") != "token" => (401, String::new()),
-                path => match path.and_then(|path| metadata.get(path)) {
-                    Some(value) => (200, value.clone()),
-                    None => (404, "Not Found".into()),
-                },
-            }
+            imds::answer(request, |path| metadata.get(path).cloned())
         })?;
         Ok(Self {
             url,

@@ -2,6 +2,7 @@
 
 pub mod aws;
 pub mod aws_cluster;
+pub mod imds;
 pub mod server;
 pub mod stores;
 

@@ -5,11 +5,9 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::emulators::server::{self, Request};
-use crate::emulators::{self, Variables};
+use crate::emulators::{self, Variables, imds, server};
 
 const PORT: u16 = 8169;
-const METADATA_TOKEN: &str = "metadata-token";
 /// The credentials of the instance's role: the key's ID, its secret, and the session's token.
 pub const ROLE: [&str; 3] = ["ASIALABNODE", "the-roles-secret", "the-sessions-token"];
 
@@ -47,26 +45,20 @@ pub fn serve(given: Value) -> Result<Calls> {
     let calls = Calls::default();
     let log = calls.clone();
     server::serve(PORT, move |request| match &*request.line {
-        "PUT /latest/api/token" => (200, METADATA_TOKEN.into()),
         "POST /" => {
             let call = String::from_utf8_lossy(&request.body).into_owned();
             log.lock().unwrap().push(call.clone());
             answer(&given, &call).map_or((400, String::new()), |body| (200, body))
         }
-        _ if request.header("x-aws-ec2-metadata-token") != METADATA_TOKEN => (401, String::new()),
-        _ => metadata(&given, request).map_or((404, String::new()), |body| (200, body)),
+        _ => imds::answer(request, |path| metadata(&given, path)),
     })?;
     Ok(calls)
 }
 
-fn metadata(given: &Value, request: &Request) -> Option<String> {
+fn metadata(given: &Value, path: &str) -> Option<String> {
     let [id, secret, token] = ROLE;
     Some(
-        match request
-            .line
-            .strip_prefix("GET /latest/meta-data/")?
-            .trim_end_matches('/')
-        {
+        match path.strip_prefix("meta-data/")?.trim_end_matches('/') {
             "iam/security-credentials" => "nodes".into(),
             "iam/security-credentials/nodes" => json!({
                 "Code": "Success", "AccessKeyId": id, "SecretAccessKey": secret, "Token": token,

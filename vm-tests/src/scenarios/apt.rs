@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use ring::digest::{SHA256, digest};
 use serde_json::json;
 
+use super::stand_ins::{BEHIND_PROXY, expect_packages_by_proxy};
 use crate::agent::{APPLY, Report};
 use crate::guest::Guest;
 use crate::lab::Lab;
@@ -131,7 +132,14 @@ pub fn run(lab: &Lab) -> Result<()> {
             guest.run("systemctl is-system-running --wait")?;
             guest.expect(state, "0\ninactive")
         },
-    )
+    )?;
+    lab.step("apt uses the proxy that only the config names", || {
+        guest.write(
+            "/etc/apt/sources.list",
+            format!("deb [trusted=yes] {BEHIND_PROXY} ./\n"),
+        )?;
+        expect_packages_by_proxy(guest)
+    })
 }
 
 struct Deb {

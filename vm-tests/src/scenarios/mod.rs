@@ -5,7 +5,9 @@ mod aws;
 mod bake;
 mod baked;
 mod cgroup2;
+mod clock;
 mod cloud_init;
+mod families;
 mod full;
 mod guests;
 pub mod ha;
@@ -15,6 +17,7 @@ mod kops;
 mod packages;
 mod pools;
 mod single;
+mod stand_ins;
 mod stores;
 mod sysctls;
 mod units;
@@ -70,6 +73,7 @@ pub const SCENARIOS: &[Scenario] = &[
     core("units", units::run, "Units start, restart once, fail, queue and are pruned under a real systemd"),
     core("apt", apt::run, "Packages install despite a held lock, a torn install and bad repositories"),
     core("sysctls", sysctls::run, "Kernel parameters are read back, persist, and report overrides"),
+    core("families", families::run, "Config and assets arrive while IPv4 or IPv6 drops every packet"),
     core("options", single::options::run, "One dual-stack member with its own CA, audit, admission, OIDC, manifests, tokens and key rotation"),
     extended("ipv6", single::ipv6::run, "A cluster without IPv4, with an outside etcd, load balancer and cloud controller"),
     extended("ipvs", single::ipvs::run, "kube-proxy in IPVS mode on a VM, and turned off"),
@@ -90,6 +94,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("certificates", upkeep::certificates::run, "Certificates of two minutes are all renewed twice while the API serves"),
     extended("doctor", upkeep::doctor, "Planted faults are named, a healthy node gets no warning, and the bundle has no secret"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
+    extended("clock", clock::run, "In a VM: a member whose clock is a day ahead issues no certificate until it is set"),
     extended("hooks", pools::hooks::run, "Over several boots each hook runs as often as it should, and a failed one blocks kubelet"),
     extended("registry", pools::registry::run, "Images come through a mirror with a private CA and a password, with containerd 1.7 and 2.x"),
     extended("runtimes", pools::runtimes::run, "containerd 1.7 and 2.x take NVIDIA's and gVisor's config, and run a pod under a second handler"),

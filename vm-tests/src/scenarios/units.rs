@@ -46,9 +46,11 @@ fn unit(name: &str, content: &str) -> Value {
 
 /// As cloud-final runs user data, while kubelet may be ordered after cloud-final.
 fn is_left_queued(guest: &Guest) -> Result<()> {
-    let content = "[Unit]\nAfter=first-boot.service\n[Service]\nExecStart=sleep infinity";
+    let content =
+        "[Unit]\nAfter=first-boot.service slow.service\n[Service]\nExecStart=sleep infinity";
     let config = json!({"units": [unit("late.service", content)]});
     guest.configure(&config)?;
+    guest.run("systemd-run --no-block --unit slow --service-type oneshot sleep infinity")?;
     let properties = "--service-type oneshot --remain-after-exit -p StandardOutput=file:/root/report -p StandardError=journal";
     guest.run(&format!(
         "systemd-run --no-block --unit first-boot {properties} {APPLY} --timeout 1m"
@@ -58,7 +60,14 @@ fn is_left_queued(guest: &Guest) -> Result<()> {
         report.code == Some(0) && report.status == Status::Pending,
         "it should be pending: {report}"
     );
+    let phase = "nodeboot status --cloud none | sed -n 1p";
+    guest.expect(
+        phase,
+        "Degraded: late.service is inactive (its start is queued)",
+    )?;
+    guest.run("systemctl stop slow")?;
     guest.wait_for("the queued unit is up", 60, "systemctl is-active late")?;
+    guest.expect(phase, "Ready: generation 1 is in force")?;
     guest.apply(&config)?;
     expect_starts(guest, "late.service", 1)
 }

@@ -88,7 +88,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         &|worker| worker.restores_the_pause_image(),
     )?;
     each(
-        "with the mirror down, each is Ready again after a reboot",
+        "with the mirror down, each is Ready again after a reboot that changes its host name",
         &|worker| worker.reboots(kubectl),
     )?;
     Ok(())
@@ -256,7 +256,10 @@ impl Worker {
     }
 
     fn reboots(&self, kubectl: &Kubectl) -> Result<()> {
+        let hostname = format!("{}.dhcp.lab.test", self.guest.name());
+        self.guest.write("/etc/hostname", &hostname)?;
         self.guest.reboot()?;
+        self.guest.expect("uname -n", &hostname)?;
         kubectl.wait_until_ready(&self.guest)?;
         self.ask_the_pod(kubectl)?;
         self.is_converged()

@@ -17,10 +17,11 @@ use crate::config::foreign::Controller;
 use crate::config::saved::Loaded;
 use crate::config::{Document, NodeConfig, Origins, Problems};
 use crate::facts::Facts;
-use crate::host::{hosts_file, saved};
+use crate::host::hosts_file;
 use crate::model::nodeup;
 use crate::pki::PrivateKey;
 use crate::source::Sources;
+use crate::stored;
 
 /// What the config server last gave. It answers no node that is Ready.
 const SERVED: &str = "/var/lib/nodeboot/kops.json";
@@ -67,7 +68,7 @@ impl Agent {
             now: SystemTime::now(),
             served_secrets: (served.as_ref())
                 .map(|it| it.secrets.iter().filter_map(decoded).collect()),
-            kept: (served.as_ref().map(saved::text).transpose()?).map(|text| (SERVED, text)),
+            kept: served.as_ref().map(|it| (SERVED, stored::encode(it))),
             variables,
             answers: Default::default(),
             open: Default::default(),
@@ -119,8 +120,7 @@ impl Agent {
                 return Ok((Document { name, bytes }, None));
             }
         };
-        // It is only a copy, so a damaged one counts as none.
-        let kept = memo::read::<Served>(&self.root, SERVED).ok().flatten();
+        let kept = memo::read_or_none::<Served>(&self.root, SERVED);
         let served = match kept.filter(|kept| boot.verify(kept.config.as_bytes()).is_ok()) {
             Some(kept) if boot.is_pinned() => kept,
             kept => {

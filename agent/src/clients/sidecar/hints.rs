@@ -12,6 +12,7 @@ use crate::cloud::fleet;
 use crate::config::discovery::Discovery;
 use crate::source::store::Store;
 use crate::source::{Deadline, Sources};
+use crate::stored;
 
 const FOLDER: &str = "members/";
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -19,7 +20,6 @@ const MOST: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 struct Announcement {
-    format: u32,
     addresses: Vec<IpAddr>,
 }
 
@@ -58,7 +58,12 @@ async fn announced(settings: &Discovery, sources: &Sources) -> Result<Vec<IpAddr
         .take(MOST)
         .filter(|entry| entry.size <= 4096)
         .map(|entry| store.get(&entry.name, 4096));
-    let parse = |bytes: Vec<u8>| serde_json::from_slice::<Announcement>(&bytes).ok();
+    let parse = |bytes: Vec<u8>| {
+        let warn = |cause: &_| log::warn!("passing over a file in the store's {FOLDER}: {cause}");
+        stored::decode::<Announcement>(&bytes)
+            .inspect_err(warn)
+            .ok()
+    };
     Ok(try_join_all(read)
         .await?
         .into_iter()
@@ -78,12 +83,11 @@ pub async fn announce(
     let Some(root) = &settings.store else {
         return Ok(());
     };
-    let text = serde_json::to_vec(&Announcement {
-        format: 1,
+    let text = stored::encode(&Announcement {
         addresses: addresses.into(),
-    })?;
+    });
     Store::new(&impatient(sources), &root.0)?
-        .put(&format!("{FOLDER}{member}.json"), text)
+        .put(&format!("{FOLDER}{member}.json"), text.into_bytes())
         .await
 }
 
@@ -106,5 +110,13 @@ mod tests {
         }
         std::fs::write(folder.path().join("members/junk"), "?").unwrap();
         assert_eq!(find(&settings, &via).await.unwrap(), [at(3), at(2)]);
+    }
+
+    #[tokio::test]
+    async fn a_store_of_the_first_format_gives_its_addresses() {
+        let settings = serde_json::json!({"store": stored::fixture::path("store")});
+        let found = find(&serde_json::from_value(settings).unwrap(), &sources(&[])).await;
+        let Announcement { addresses } = stored::fixture::opened("store/members/a.json");
+        assert_eq!((addresses.len(), found.unwrap()), (2, addresses));
     }
 }

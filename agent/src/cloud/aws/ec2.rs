@@ -257,3 +257,44 @@ pub(in crate::cloud) async fn attach(via: &Sources, us: &Instance, volume: &str)
         .await
         .map(drop)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::cloud::mock::{Mock, Reply};
+
+    const TYPE: &str = "<R><instanceTypeSet><item><vCpuInfo><defaultVCpus>2</defaultVCpus></vCpuInfo>\
+        <networkInfo><maximumNetworkInterfaces>3</maximumNetworkInterfaces>\
+        <ipv4AddressesPerInterface>10</ipv4AddressesPerInterface></networkInfo></item></instanceTypeSet></R>";
+    const THROTTLED: &str = "<Response><Errors><Error><Code>RequestLimitExceeded</Code>\
+        <Message>Request limit exceeded.</Message></Error></Errors></Response>";
+
+    #[tokio::test]
+    async fn two_hundred_instances_all_get_through_a_throttling_api_and_none_returns_early() {
+        // Each instance is told by its type. Two in three are refused, and half of those again.
+        let (mut refused, mut calls) = (BTreeMap::<String, Instant>::new(), 0);
+        let mock = Mock::start(move |request| {
+            calls += 1;
+            let is_throttled = match refused.insert(request.text(), Instant::now()) {
+                Some(last) if last.elapsed() < Duration::from_secs(1) => {
+                    return Reply::status(403, "it came back before Retry-After");
+                }
+                Some(_) => calls % 2 == 0 && calls < 350,
+                None => calls % 3 != 0,
+            };
+            match is_throttled {
+                true => Reply::status(503, THROTTLED).header("retry-after", "1"),
+                false => Reply::ok(TYPE),
+            }
+        })
+        .await;
+        let via = mock.as_aws();
+        let ask = async |number| pod_capacity(&via, &format!("m5.{number}")).await;
+        let answers = futures_util::future::try_join_all((0..200).map(ask)).await;
+        assert!(answers.unwrap().iter().all(|it| it.interfaces == 3));
+        assert!(mock.requests().len() > 330);
+    }
+}

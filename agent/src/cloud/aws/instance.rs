@@ -101,4 +101,19 @@ mod tests {
         assert_eq!(found.await, (expected, None));
         assert_eq!(mock.lines().len(), 10);
     }
+
+    #[tokio::test]
+    async fn a_service_whose_port_is_closed_at_first_is_waited_for() {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let url = format!("http://{}", socket.local_addr().unwrap());
+        let via = crate::cloud::mock::sources(&[("AWS_EC2_METADATA_SERVICE_ENDPOINT", &url)]);
+        let opens = async {
+            tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+            Mock::on(socket.listen(8).unwrap(), |_| Reply::ok("i-0abc"))
+        };
+        let (found, _) =
+            tokio::join!(biased; Cloud::Aws.instance(&via.session, via.deadline), opens);
+        assert_eq!(found.unwrap().id, "i-0abc");
+    }
 }

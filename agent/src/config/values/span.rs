@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::{quoted, text_value};
 
+const DAY: u64 = 24 * 3600;
 /// Far below what would overflow a clock.
-const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+const LONGEST: Duration = Duration::from_secs(100 * 366 * DAY);
 
 /// A length of time above zero, written like `20s`, `10m` or `1h30m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +38,25 @@ impl FromStr for Span {
 
 impl fmt::Display for Span {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(out)
+        // humantime's months and years are no whole number of days.
+        let days = self.0.as_secs() / DAY;
+        let rest = self.0 - Duration::from_secs(days * DAY);
+        match (days, humantime::format_duration(rest)) {
+            (0, rest) => rest.fmt(out),
+            (_, _) if rest.is_zero() => write!(out, "{days}d"),
+            (_, rest) => write!(out, "{days}d {rest}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_span_is_written_in_days_and_reads_back() {
+        for text in ["365d", "40d 1h 30m", "1h 30m", "300ms"] {
+            assert_eq!(text.parse::<Span>().unwrap().to_string(), text);
+        }
     }
 }

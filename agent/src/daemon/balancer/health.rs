@@ -87,7 +87,7 @@ impl Checker {
 }
 
 fn read(path: &Path) -> Result<Settings> {
-    let parse = || anyhow::Ok(serde_json::from_slice(&std::fs::read(path)?)?);
+    let parse = || anyhow::Ok(crate::stored::decode(&std::fs::read(path)?)?);
     parse().with_context(|| format!("cannot read {}; `nodeboot apply` writes it", path.display()))
 }
 

@@ -90,7 +90,7 @@ async fn connections_leave_a_failed_server_only_when_another_is_ready() {
             authority: ca_file.path().into(),
             checks,
         };
-        std::fs::write(&file, serde_json::to_vec(&settings).unwrap()).unwrap();
+        std::fs::write(&file, crate::stored::encode(&settings)).unwrap();
     };
     list(&[first]);
     let mut checker = health::Checker::new(file.path().to_owned()).unwrap();

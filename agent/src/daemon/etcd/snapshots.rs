@@ -15,6 +15,7 @@ use crate::host::etcd_disk::{EtcdDisk, remove_tree};
 use crate::host::fs::At;
 use crate::source::store::Store;
 use crate::source::{Deadline, Location, Sources};
+use crate::stored;
 
 const CLAIM: &str = "founded.json";
 const PREFIX: &str = "etcd-";
@@ -23,7 +24,6 @@ const BRIEF: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 struct ClaimFile {
-    format: u32,
     lineage: Lineage,
 }
 
@@ -79,9 +79,9 @@ impl Archive {
     pub async fn claim(&self) -> Result<Claim> {
         Ok(match self.store(BRIEF)?.get(CLAIM, 4096).await? {
             Some(bytes) => {
-                let file = serde_json::from_slice::<ClaimFile>(&bytes);
+                let file = stored::decode::<ClaimFile>(&bytes);
                 Claim::By(
-                    file.with_context(|| format!("{CLAIM} in {} is damaged", self.config.store.0))?
+                    file.with_context(|| format!("cannot use {CLAIM} in {}", self.config.store.0))?
                         .lineage,
                 )
             }
@@ -92,12 +92,11 @@ impl Archive {
 
     /// Writes the claim unless there is one. [`Self::claim`] then says whose it is.
     pub async fn stake(&self, lineage: &Lineage) -> Result<()> {
-        let file = serde_json::to_vec(&ClaimFile {
-            format: 1,
+        let file = stored::encode(&ClaimFile {
             lineage: lineage.clone(),
-        })?;
+        });
         self.store(BRIEF)?
-            .put_if_absent(CLAIM, file)
+            .put_if_absent(CLAIM, file.into_bytes())
             .await
             .map(drop)
     }
@@ -243,5 +242,18 @@ mod tests {
         archive.stake(&first).await.unwrap();
         archive.stake(&second).await.unwrap();
         assert_eq!(archive.claim().await.unwrap(), Claim::By(first));
+    }
+
+    #[tokio::test]
+    async fn a_store_of_the_first_format_opens_and_a_newer_claim_is_not_taken_for_none() {
+        let old = archive(&stored::fixture::path("store"));
+        let ClaimFile { lineage } = stored::fixture::opened("store/founded.json");
+        assert_eq!(old.claim().await.unwrap(), Claim::By(lineage));
+        assert_eq!(old.list().await.unwrap()[0].revision, 1234);
+
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(CLAIM), r#"{"format": 2}"#).unwrap();
+        let refusal = archive(folder.path()).claim().await.unwrap_err();
+        assert!(format!("{refusal:#}").contains("a newer nodeboot wrote it"));
     }
 }

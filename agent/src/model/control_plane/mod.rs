@@ -23,7 +23,7 @@ pub use api_server::{KEYS_ANNOTATION, names};
 
 /// Marks members' Nodes, as a label and as a taint. No kubelet can give itself the label.
 pub const ROLE: &str = "node-role.kubernetes.io/control-plane";
-const KUBELET_CLIENT: &str = "/etc/kubernetes/pki/kubelet-client";
+pub const KUBELET_CLIENT: &str = "/etc/kubernetes/pki/kubelet-client";
 
 /// The member's own API server.
 pub fn local_url() -> String {

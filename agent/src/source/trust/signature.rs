@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
 const MARK: &str = "# nodeboot-signature v1 ";
+const MARK_OF_ANY_VERSION: &str = "# nodeboot-signature v";
 
 /// The mark keeps a signature from meaning anything to another program that trusts the key.
 fn message(serial: u64, config: &str) -> Vec<u8> {
@@ -27,6 +28,11 @@ pub struct PublicKey([u8; 32]);
 impl PublicKey {
     /// The serial of a config that this key signed.
     pub fn verify(&self, signed: &[u8]) -> Result<u64> {
+        let has = |mark: &str| signed.starts_with(mark.as_bytes());
+        anyhow::ensure!(
+            has(MARK) || !has(MARK_OF_ANY_VERSION),
+            "a newer nodeboot signed it; sign it with this release, or upgrade the node"
+        );
         let parts = str::from_utf8(signed).ok().and_then(split);
         let (serial, signature, config) = parts.context("it is not signed; use `nodeboot sign`")?;
         let checked =

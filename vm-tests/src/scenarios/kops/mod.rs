@@ -22,21 +22,13 @@ const BOOT_CONFIG: &str = "/opt/kops/conf/kube_env.yaml";
 /// A guest with logrotate, since it has no repository to get that from.
 fn boot(lab: &Lab, name: &str) -> Result<Guest> {
     let guest = lab.boot(name)?;
-    let tree = lab.payload.debian_tools(&["logrotate"])?.0;
-    for path in [
+    let paths = [
         "usr/sbin/logrotate",
         "usr/lib/x86_64-linux-gnu/libpopt.so.0",
         "etc/logrotate.conf",
-    ] {
-        guest.upload(
-            &tree.join(path).canonicalize()?,
-            &format!("/root/logrotate/{path}"),
-        )?;
-    }
-    let control =
-        "Package: logrotate\nVersion: 1\nArchitecture: all\nMaintainer: lab\nDescription: lab\n";
-    guest.write("/root/logrotate/DEBIAN/control", control)?;
-    guest.run("rm /usr/local/bin/nodeboot; mkdir /var/lib/logrotate; cd /root; dpkg-deb --build logrotate; dpkg --install logrotate.deb")?;
+    ];
+    super::stand_ins::install_repacked(lab, &guest, "logrotate", &paths)?;
+    guest.run("rm /usr/local/bin/nodeboot; mkdir /var/lib/logrotate")?;
     // Debian builds containerd to look there, and upstream in /opt/cni/bin.
     guest.run("ln -s /opt/cni/bin /usr/lib/cni")?;
     Ok(guest)

@@ -103,6 +103,10 @@ ensure!(said == "reached", "the pod said {said:?}");
                 .map(drop)
         },
     )?;
+    lab.step("systemd finds no fault in its units", || {
+        let own = "$(find /etc/systemd/system -maxdepth 1 -type f)";
+        guest.expect(&format!("systemd-analyze verify --man=no {own} 2>&1"), "")
+    })?;
     lab.step("one hook ran before kubelet, a failed one held nothing up, and the group was told", || {
         guest.expect("cat /root/hook", "inactive")?;
         guest.run("test -e /root/failed-once")?;

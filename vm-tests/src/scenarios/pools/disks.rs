@@ -9,6 +9,7 @@ use crate::guest::Guest;
 use crate::guest::vm::{VmOptions, Volume};
 use crate::lab::Lab;
 use crate::payload::{Containerd, Image};
+use crate::scenarios::stand_ins;
 
 const DISK_BYTES: u64 = 512 << 20;
 const ON_ARRAY: &str = "for folder in /var/lib/containerd /var/lib/kubelet /var/log/pods; do
@@ -146,14 +147,11 @@ pub fn run(lab: &Lab) -> Result<()> {
 
 /// The guest reaches no repository, so it gets Debian's program and udev rules in a package of ours.
 fn install_mdadm(lab: &Lab, vm: &Guest) -> Result<()> {
-    let tree = lab.payload.debian_tools(&["mdadm"])?.0;
-    let rules = ["63-md-raid-arrays", "64-md-raid-assembly"];
-    let rules = rules.map(|name| format!("usr/lib/udev/rules.d/{name}.rules"));
-    for path in rules.iter().map(String::as_str).chain(["usr/sbin/mdadm"]) {
-        vm.upload(&tree.join(path), &format!("/root/mdadm/{path}"))?;
-    }
-    let control =
-        "Package: mdadm\nVersion: 1\nArchitecture: all\nMaintainer: lab\nDescription: RAID\n";
-    vm.write("/root/mdadm/DEBIAN/control", control)?;
-    (vm.run("cd /root; dpkg-deb -Znone --build mdadm; dpkg --install mdadm.deb; udevadm control --reload")).map(drop)
+    let paths = [
+        "usr/sbin/mdadm",
+        "usr/lib/udev/rules.d/63-md-raid-arrays.rules",
+        "usr/lib/udev/rules.d/64-md-raid-assembly.rules",
+    ];
+    stand_ins::install_repacked(lab, vm, "mdadm", &paths)?;
+    vm.run("udevadm control --reload").map(drop)
 }

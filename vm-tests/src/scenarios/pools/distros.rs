@@ -4,12 +4,14 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::reboot;
+use crate::agent::CONFIG_DIR;
 use crate::files;
 use crate::guest::Guest;
 use crate::kubeadm::{ControlPlane, Trust};
 use crate::lab::Lab;
 use crate::payload::Containerd;
 use crate::process::Outcome;
+use crate::scenarios::stand_ins::{BEHIND_PROXY, expect_packages_by_proxy};
 
 const DEAD: &str = "/etc/yum.repos.d/dead.repo";
 const READ_ONLY_USR: &str = "[Unit]
@@ -135,6 +137,27 @@ fn with_dnf(lab: &Lab) -> Result<()> {
             guest.expect(state, "inactive")
         },
     )?;
+    lab.step(
+        "a new kernel needs a reboot until there has been one, and other packages none",
+        || {
+            guest.configure(&json!({"daemon": {"enabled": true}}))?;
+            let plan = format!("nodeboot plan --cloud none --config {CONFIG_DIR}");
+            let needs =
+                format!("{plan} >/root/plan; grep -c 'needs the reboot' /root/plan || true");
+            build(guest, "kernel-core", 1, "Provides: kernel")?;
+            // rpm records whole seconds, and the boot may be less than one ago.
+            guest.run("sleep 1; rpm --reinstall /root/rpm/noarch/library-*")?;
+            guest.expect(&needs, "0")?;
+            guest.run("rpm --install /root/rpm/noarch/kernel-core-*")?;
+            guest.expect(&needs, "1")?;
+            reboot(guest)?;
+            guest.expect(&needs, "0")
+        },
+    )?;
+    lab.step("dnf uses the proxy that only the config names", || {
+        guest.write(DEAD, format!("[far]\nbaseurl={BEHIND_PROXY}\n"))?;
+        expect_packages_by_proxy(guest)
+    })?;
     guest.cut_power()
 }
 

@@ -7,6 +7,7 @@ use crate::cluster::Fleet;
 use crate::cluster::fleet::PUBLISHED;
 use crate::files;
 use crate::guest::Guest;
+use crate::payload::Image;
 use crate::process::Run;
 use crate::wait::wait_for;
 
@@ -30,6 +31,7 @@ pub fn run(fleet: &Fleet) -> Result<()> {
     )?;
     let settings = worker.read(SETTINGS)?;
     let runc = worker.run("command -v runc")?;
+    let pause = Image::Pause.name();
     lab.mirror.take_down()?;
     for (what, damage, check, resource) in [
         (
@@ -43,6 +45,12 @@ pub fn run(fleet: &Fleet) -> Result<()> {
             format!("rm {runc}"),
             format!("{runc} --version"),
             "asset:runc",
+        ),
+        (
+            "a collected pause image",
+            format!("ctr --namespace k8s.io images remove --sync {pause}"),
+            format!("ctr --namespace k8s.io images list name=={pause} | grep pinned=pinned"),
+            &format!("image:{pause}"),
         ),
         (
             "a stopped unit",

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::cluster::fleet::{Fleet, Layout};
-use crate::emulators::server;
+use crate::emulators::{imds, server};
 use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::payload::Image;
@@ -112,12 +112,12 @@ fn serve_metadata(worker: &Guest) -> Result<Metadata> {
     )));
     let held = metadata.clone();
     let url = server::serve(5001, move |request| {
-        match request.line.strip_prefix("GET /latest/meta-data/") {
-            None if request.line == "PUT /latest/api/token" => (200, "token".into()),
-            _ if request.header("x-aws-ec2-metadata-token") != "token" => (401, String::new()),
-            path => (path.and_then(|path| held.lock().unwrap().get(path).cloned()))
-                .map_or((404, String::new()), |value| (200, value)),
-        }
+        imds::answer(request, |path| {
+            held.lock()
+                .unwrap()
+                .get(path.strip_prefix("meta-data/")?)
+                .cloned()
+        })
     })?;
     worker.write(
         "/etc/nodeboot/environment",

@@ -1,0 +1,93 @@
+//! What the first release wrote. A file whose type is private is checked beside that type.
+
+use super::*;
+use crate::agent::drift::Applied;
+use crate::agent::history::History;
+use crate::agent::pause::Pause;
+use crate::agent::timeline::Timeline;
+use crate::clients::kops_controller::Served;
+use crate::config::saved::Loaded;
+use crate::daemon::board::Board;
+use crate::facts::roster::SavedRoster;
+use crate::facts::seat::Seat;
+use crate::model::balancer;
+
+pub fn path(name: &str) -> std::path::PathBuf {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored-format-1");
+    std::path::Path::new(folder).join(name)
+}
+
+pub fn bytes(name: &str) -> Vec<u8> {
+    std::fs::read(path(name)).expect(name)
+}
+
+/// Opens the file, and checks that no value of it is lost or changed.
+#[track_caller]
+pub fn opened<T: Serialize + DeserializeOwned>(name: &str) -> T {
+    let opened = decode(&bytes(name)).expect(name);
+    assert_whole(name, &encode(&opened));
+    opened
+}
+
+/// `again` is the file as this release writes what it read there.
+#[track_caller]
+fn assert_whole(name: &str, again: &str) {
+    let [old, new] = [&bytes(name), again.as_bytes()].map(|it| content(it).unwrap());
+    assert_eq!(first_loss(&old, &new), None, "in {name}");
+}
+
+fn first_loss(old: &Value, new: &Value) -> Option<String> {
+    match (old, new) {
+        (Value::Object(fields), Value::Object(_)) => (fields.iter())
+            .find_map(|(key, old)| Some(format!(".{key}{}", first_loss(old, &new[key])?))),
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            (old.iter().zip(new)).find_map(|(old, new)| first_loss(old, new))
+        }
+        _ => (old != new).then(|| format!(": {old} became {new}")),
+    }
+}
+
+#[test]
+fn a_lost_value_is_noticed_and_an_added_one_is_none() {
+    let old = json!({"a": [{"b": 1}]});
+    assert_eq!(first_loss(&old, &json!({"a": [{"b": 1, "c": 2}]})), None);
+    let loss = first_loss(&old, &json!({"a": [{"c": 1}]}));
+    assert_eq!(loss.unwrap(), ".a.b: 1 became null");
+}
+
+#[test]
+fn a_nodes_records_open_whole() {
+    opened::<Applied>("state/applied.json");
+    opened::<Board>("state/daemon/board.json");
+    opened::<History>("state/generations/index.json");
+    opened::<History>("index-on-trial.json");
+    opened::<Pause>("state/paused.json");
+    opened::<SavedRoster>("state/daemon/roster.json");
+    opened::<Served>("state/kops.json");
+    opened::<Timeline>("state/timeline.json");
+    opened::<balancer::Settings>("balancer.json");
+}
+
+#[test]
+fn a_seat_opens_whole_at_every_stage() {
+    for stage in [
+        "claiming",
+        "restoring",
+        "starting",
+        "joining",
+        "seated",
+        "retiring",
+    ] {
+        opened::<Seat>(&format!("seats/{stage}.json"));
+    }
+}
+
+#[test]
+fn a_members_and_a_workers_saved_config_open_whole() {
+    for name in ["state/config.json", "worker-config.json"] {
+        let loaded = Loaded::from_saved(&bytes(name), name).unwrap();
+        assert_whole(name, &loaded.to_saved());
+        let facts = crate::facts::Facts::example();
+        assert!(crate::agent::render(&loaded, &facts).is_ok(), "{name}");
+    }
+}
