@@ -36,6 +36,9 @@ use crate::host::fs::At;
 use crate::logging;
 use flags::Globals;
 
+/// As the main thread has. In a debug build, the daemon's task overflows the usual 2 MiB.
+const STACK_BYTES: usize = 8 << 20;
+
 /// Turns a plain Linux instance into a Kubernetes node, and keeps it one.
 #[derive(Parser)]
 #[command(name = "nodeboot", version)]
@@ -134,7 +137,10 @@ pub fn main() -> ExitCode {
     logging::start(globals.log_level());
     // Folders that nodeboot creates must not depend on who started it.
     umask(Mode::from_bits_truncate(0o022));
-    let outcome = tokio::runtime::Runtime::new()
+    let outcome = tokio::runtime::Builder::new_multi_thread()
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build()
         .map_err(Into::into)
         .and_then(|runtime| {
             let outcome = runtime.block_on(run(&globals, command));
