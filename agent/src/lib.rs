@@ -13,6 +13,10 @@ mod daemon;
 mod delivery;
 mod engine;
 mod facts;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzzing;
 mod host;
 mod inspect;
 mod logging;

@@ -240,7 +240,7 @@ async fn size(sources: &Sources, location: &Location) -> Option<Size> {
 }
 
 /// Reads a bare hash, or `sha256sum`'s lines, which may be wrapped in a PGP signature.
-fn find_checksum(text: &str, file: &str) -> Option<Sha256> {
+pub fn find_checksum(text: &str, file: &str) -> Option<Sha256> {
     let named = |line: &str| {
         let (hash, name) = line.trim().split_once(char::is_whitespace)?;
         let name = name.trim().trim_start_matches('*');

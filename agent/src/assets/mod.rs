@@ -3,6 +3,8 @@
 mod archive;
 mod cache;
 mod compression;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod hashing;
 pub mod lock;
 mod staging;

@@ -12,7 +12,7 @@ mod doctor;
 mod enrol;
 mod etcd;
 mod flags;
-mod go_flags;
+pub mod go_flags;
 mod init;
 mod install;
 mod lock;

@@ -3,5 +3,5 @@
 pub mod bake;
 pub mod install;
 pub mod parts;
-mod secrets;
+pub mod secrets;
 pub mod user_data;

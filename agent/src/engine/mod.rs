@@ -4,7 +4,7 @@ mod disruption;
 mod execute;
 mod graph;
 mod kinds;
-mod ledger;
+pub mod ledger;
 mod plan;
 mod prune;
 pub mod report;

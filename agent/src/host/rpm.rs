@@ -45,7 +45,7 @@ impl Database {
         Ok(Self::parse(&String::from_utf8_lossy(&output.stdout)))
     }
 
-    fn parse(listing: &str) -> Self {
+    pub fn parse(listing: &str) -> Self {
         let mut database = Self::default();
         for mut words in listing.lines().map(|it| it.split(' ').map(String::from)) {
             if let Some((name, version)) = words.next().zip(words.next()) {

@@ -2,7 +2,7 @@
 
 pub mod bundle;
 pub mod doctor;
-mod redact;
+pub mod redact;
 pub mod status;
 
 use std::time::Duration;

@@ -133,24 +133,27 @@ pub fn environment(variables: &[(String, String)]) -> String {
 
 /// The variables of a text that [`environment`] wrote.
 pub fn read_environment(text: &str) -> Vec<(String, String)> {
-    let variable = |line: &str| {
-        let (name, quoted) = line.split_once("=\"")?;
-        let (mut letters, mut value) = (quoted.strip_suffix('"')?.chars(), String::new());
-        while let Some(letter) = letters.next() {
-            value.push(if letter == '\\' {
-                letters.next()?
-            } else {
-                letter
+    let mut rest = text;
+    let variable = || {
+        let (before, quoted) = rest.split_once("=\"")?;
+        let (mut letters, mut value) = (quoted.chars(), String::new());
+        loop {
+            value.push(match letters.next()? {
+                '"' => break,
+                '\\' => letters.next()?,
+                letter => letter,
             });
         }
-        Some((name.to_owned(), value))
+        rest = letters.as_str();
+        Some((before.rsplit('\n').next()?.to_owned(), value))
     };
-    text.lines().filter_map(variable).collect()
+    std::iter::from_fn(variable).collect()
 }
 
 /// The value of a variable that systemd splits into `words` again.
 pub fn splittable(words: &[String]) -> String {
-    let quoted = |word: &String| match word.contains([' ', '\t', '"', '\'', '\\']) {
+    let special = [' ', '\t', '\n', '\r', '"', '\'', '\\'];
+    let quoted = |word: &String| match word.is_empty() || word.contains(special) {
         true => format!("\"{}\"", word.replace('\\', "\\\\").replace('"', "\\\"")),
         false => word.clone(),
     };
@@ -174,6 +177,18 @@ mod tests {
         let expected =
             r#"ExecStart="/opt/my app" --a=b "" ";" "$$HOME %%h" "say \"x\"\\\x0a[Unit]""#;
         assert_eq!(text.replace("\\\n    ", "").lines().last(), Some(expected));
+    }
+
+    #[test]
+    fn a_variable_may_have_several_lines() {
+        let variables = [("A", "x\nB=\"y\"\r\n"), ("C", "")].map(|(k, v)| (k.into(), v.into()));
+        assert_eq!(read_environment(&environment(&variables)), variables);
+    }
+
+    #[test]
+    fn a_flag_in_a_variable_stays_one_word() {
+        let flags = ["--a=x\n--b", "", "c"].map(String::from);
+        assert_eq!(splittable(&flags), "\"--a=x\n--b\" \"\" c");
     }
 
     #[test]

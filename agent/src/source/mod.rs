@@ -11,7 +11,7 @@ pub mod secret_store;
 pub mod store;
 pub mod tls;
 pub mod trust;
-mod user_data;
+pub mod user_data;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};

@@ -21,7 +21,7 @@ pub(super) async fn read(session: &Session) -> Result<Vec<u8>, Fault> {
 }
 
 /// `data` itself, or our parts of it if it is a MIME message. Several become a YAML stream.
-pub(super) fn unwrap(data: Vec<u8>) -> Result<Vec<u8>> {
+pub fn unwrap(data: Vec<u8>) -> Result<Vec<u8>> {
     let data = inflate(data)?;
     if !is_mime(&data) {
         return Ok(data);

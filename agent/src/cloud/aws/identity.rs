@@ -128,7 +128,7 @@ impl Proof {
 
 impl Caller {
     /// EC2 names a role's session after the instance: `arn:aws:sts::ACCOUNT:assumed-role/ROLE/ID`.
-    fn of(arn: &str) -> Option<Self> {
+    pub fn of(arn: &str) -> Option<Self> {
         let ["arn", _, "sts", "", account, resource] = Vec::from_iter(arn.split(':'))[..] else {
             return None;
         };

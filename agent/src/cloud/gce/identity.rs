@@ -67,7 +67,7 @@ impl Proof {
     }
 }
 
-fn verify(token: &str, keys: &Value, binding: &str) -> Result<(Caller, SystemTime)> {
+pub fn verify(token: &str, keys: &Value, binding: &str) -> Result<(Caller, SystemTime)> {
     let decode = |text: Option<&str>| {
         let bytes = text.and_then(|text| {
             BASE64_URL_SAFE_NO_PAD

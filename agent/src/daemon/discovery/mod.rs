@@ -33,7 +33,7 @@ use roster::Roster;
 
 /// What two sidecars send each other.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Exchange {
+pub struct Exchange {
     /// The members that the sender's config names.
     named: BTreeSet<String>,
     records: Vec<Signed>,
@@ -176,7 +176,7 @@ impl Discovery {
         Ok(())
     }
 
-    fn offer(&self) -> Exchange {
+    pub fn offer(&self) -> Exchange {
         let state = self.state();
         Exchange {
             named: state.named.clone(),
@@ -184,7 +184,7 @@ impl Discovery {
         }
     }
 
-    fn absorb(&self, exchange: Exchange) {
+    pub fn absorb(&self, exchange: Exchange) {
         let now = now_millis();
         let mut state = self.state();
         for signed in exchange.records {

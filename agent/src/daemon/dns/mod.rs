@@ -2,10 +2,10 @@
 
 mod outside;
 mod providers;
-mod responder;
+pub mod responder;
 #[cfg(test)]
 mod tests;
-mod zone;
+pub mod zone;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -26,7 +26,7 @@ pub struct Responder {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Transport {
+pub enum Transport {
     Udp,
     Tcp,
 }
@@ -69,7 +69,7 @@ impl Responder {
     }
 
     /// Rubbish and responses get no reply, so that two servers cannot be made to loop.
-    fn reply(&self, request: &[u8], transport: Transport) -> Option<Vec<u8>> {
+    pub fn reply(&self, request: &[u8], transport: Transport) -> Option<Vec<u8>> {
         let request = Message::from_vec(request).ok()?;
         if request.message_type != MessageType::Query {
             return None;

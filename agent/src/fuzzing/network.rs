@@ -1,0 +1,137 @@
+//! What strangers can send to a listener.
+
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use hickory_proto::op::{Edns, Message, MessageType, Query};
+use hickory_proto::rr::RecordType;
+use serde_json::json;
+
+use super::{Parser, Target, text, texts};
+use crate::cloud::{aws, gce};
+use crate::daemon::discovery::{Discovery, MemberKeys, Presence, Record};
+use crate::daemon::dns::responder::{Responder, Transport};
+use crate::daemon::dns::zone;
+use crate::daemon::enrolment::Application;
+use crate::model::discovery::Names;
+use crate::pki::{Authority, Issued};
+
+pub const NETWORK: Target = Target {
+    name: "network",
+    parsers: &[
+        Parser {
+            read: question,
+            seeds: questions,
+        },
+        Parser {
+            read: exchange,
+            seeds: || vec![serde_json::to_vec(&MEMBER.offer()).unwrap()],
+        },
+        Parser {
+            read: record,
+            seeds: || vec![serde_json::to_vec(&MEMBER.live()[0]).unwrap()],
+        },
+        Parser {
+            read: |data| serde_json::from_slice::<Application>(data).ok().map(drop),
+            seeds: || texts(&[r#"{"request": "", "proof": {"gce": {"token": "a.b.c"}}}"#]),
+        },
+        Parser {
+            read: proof,
+            seeds: || {
+                let header = BASE64_URL_SAFE_NO_PAD.encode(r#"{"kid": "k"}"#);
+                texts(&[
+                    &format!("{header}.e30.AA"),
+                    "arn:aws:sts::1:assumed-role/node/i-1",
+                ])
+            },
+        },
+    ],
+};
+
+static AUTHORITY: LazyLock<Issued> =
+    LazyLock::new(|| Authority::generate("ca", SystemTime::now()).unwrap());
+
+static MEMBER: LazyLock<Discovery> = LazyLock::new(|| {
+    let member = node(Some(MemberKeys {
+        member: "a".into(),
+        cluster: AUTHORITY.clone(),
+        etcd: AUTHORITY.clone(),
+    }));
+    let presence = Presence {
+        addresses: vec![[192, 0, 2, 1].into(), [1; 16].into()],
+        ..Presence::default()
+    };
+    member.publish(presence).unwrap();
+    member
+});
+
+fn node(keys: Option<MemberKeys>) -> Discovery {
+    let settings = serde_json::from_value(json!({"expiry": "24h"})).unwrap();
+    let membership = keys.map(|keys| (keys, ["a".into()].into()));
+    let (names, authority) = (Names::new("test"), AUTHORITY.certificate.clone());
+    Discovery::new(names, settings, authority, membership, Default::default()).unwrap()
+}
+
+fn questions() -> Vec<Vec<u8>> {
+    let ask = |(name, kind)| {
+        let mut message = Message::query();
+        message.add_query(Query::query(zone::absolute(name).unwrap(), kind));
+        message.edns = (kind == RecordType::SRV).then(Edns::new);
+        message.to_vec().unwrap()
+    };
+    let asked = [
+        ("api.internal.test", RecordType::A),
+        ("_api._tcp.internal.test", RecordType::SRV),
+    ];
+    asked.map(ask).into()
+}
+
+/// A reply fits its packet, carries the question's ID, and gets no reply itself.
+fn question(data: &[u8]) -> Option<()> {
+    let responder = Responder {
+        origin: zone::absolute("internal.test").unwrap(),
+        ttl: 10,
+        records: Box::new(|| zone::records(&MEMBER.names, &MEMBER.live(), 10)),
+    };
+    let reply = responder.reply(data, Transport::Udp)?;
+    assert!(reply.len() <= Message::from_vec(data).unwrap().max_payload().into());
+    assert_eq!(reply[..2], data[..2]);
+    let parsed = Message::from_vec(&reply).unwrap();
+    assert_eq!(parsed.message_type, MessageType::Response);
+    assert_eq!(responder.reply(&reply, Transport::Tcp), None);
+    Some(())
+}
+
+/// Nothing is believed but what the member signed.
+fn exchange(data: &[u8]) -> Option<()> {
+    let (offered, worker) = (serde_json::from_slice(data).ok()?, node(None));
+    worker.absorb(offered);
+    let learned = worker.live();
+    assert!(learned.is_empty() || learned == MEMBER.live());
+    learned.first().map(drop)
+}
+
+/// A record that a member did sign, whatever its clock or its release made of it.
+fn record(data: &[u8]) -> Option<()> {
+    let record: Record = serde_json::from_slice(data).ok()?;
+    let credentials = MEMBER.keyring.current().unwrap();
+    let own = credentials.member().unwrap();
+    let signed = record.sign(&own.certificate, &own.key).unwrap();
+    let worker = node(None);
+    worker.absorb(MEMBER.offer());
+    worker.absorb(serde_json::from_value(json!({"named": ["a"], "records": [signed]})).unwrap());
+    assert!(worker.addresses.borrow().keys().eq(["a"]));
+    zone::records(&worker.names, &worker.live(), 10).unwrap();
+    Some(())
+}
+
+fn proof(data: &[u8]) -> Option<()> {
+    let (text, keys) = (
+        text(data)?,
+        json!({"keys": [{"kid": "k", "n": "AQAB", "e": "AQAB"}]}),
+    );
+    aws::identity::Caller::of(text);
+    assert!(gce::identity::verify(text, &keys, "binding").is_err());
+    Some(())
+}

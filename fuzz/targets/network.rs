@@ -1,0 +1,7 @@
+#![no_main]
+
+use nodeboot::fuzzing::NETWORK as TARGET;
+
+libfuzzer_sys::fuzz_target!(init: TARGET.sow(), |data: &[u8]| {
+    TARGET.run(data);
+});
