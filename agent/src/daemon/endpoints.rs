@@ -31,18 +31,28 @@ pub async fn run(steward: &Arc<Steward>) {
         if let Some(socket) = notice
             .check(bound.with_context(|| format!("cannot listen on {address}; see daemon.listen")))
         {
-            listener::serve(socket, CONNECTIONS, LIFETIME, |stream| {
-                connection(stream, steward.clone())
-            })
-            .await;
+            let steward = steward.clone();
+            // A task of its own, or a flood would use up the turns of the daemon's other loops.
+            _ = tokio::spawn(serve(socket, Arc::new(move |path| answer(path, &steward)))).await;
         }
         tokio::time::sleep(LIFETIME).await;
     }
 }
 
-async fn connection(stream: TcpStream, steward: Arc<Steward>) -> Result<()> {
-    let service = hyper::service::service_fn(|request| {
-        let (status, text) = answer(&request, &steward);
+/// The status and the text for a path.
+type Pages = Arc<dyn Fn(&str) -> (StatusCode, String) + Send + Sync>;
+
+async fn serve(socket: TcpListener, pages: Pages) {
+    let handle = |stream| connection(stream, pages.clone());
+    listener::serve(socket, CONNECTIONS, LIFETIME, handle).await;
+}
+
+async fn connection(stream: TcpStream, pages: Pages) -> Result<()> {
+    let service = hyper::service::service_fn(|request: Request<Incoming>| {
+        let (status, text) = match *request.method() {
+            Method::GET | Method::HEAD => pages(request.uri().path()),
+            _ => (StatusCode::METHOD_NOT_ALLOWED, String::new()),
+        };
         let mut response = Response::new(Full::<Bytes>::from(text));
         *response.status_mut() = status;
         let plain = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
@@ -55,13 +65,10 @@ async fn connection(stream: TcpStream, steward: Arc<Steward>) -> Result<()> {
 }
 
 /// Only the phase is told, and no message: the port may be open to the network.
-fn answer(request: &Request<Incoming>, steward: &Steward) -> (StatusCode, String) {
+fn answer(path: &str, steward: &Steward) -> (StatusCode, String) {
     let board = steward.board.borrow().clone();
     let phase = format!("{:?}\n", board.phase().0);
-    match request.uri().path() {
-        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-            (StatusCode::METHOD_NOT_ALLOWED, String::new())
-        }
+    match path {
         "/healthz" => (StatusCode::OK, "ok\n".into()),
         "/readyz" if board.is_healthy() && !board.standby && !board.interrupted => {
             (StatusCode::OK, phase)
@@ -196,4 +203,35 @@ fn metrics(steward: &Steward) -> String {
         }
     }
     out.0
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::daemon::listener::rude;
+
+    #[tokio::test]
+    async fn a_probe_is_answered_while_others_hang_or_send_too_much() {
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = socket.local_addr().unwrap();
+        tokio::spawn(serve(socket, Arc::new(|_| (StatusCode::OK, "ok".into()))));
+        let endless = format!("GET / HTTP/1.1\r\na: {}", "b".repeat(2 * HEADER_LIMIT));
+        rude::is_dropped(rude::client(address, endless.as_bytes()).await).await;
+        let _crowd = rude::crowd(address, CONNECTIONS, b"GET /hea").await;
+
+        for (request, status) in [
+            ("GET /healthz HTTP/1.1\r\n\r\n", "HTTP/1.1 200"),
+            (
+                "POST / HTTP/1.1\r\ncontent-length: 9999999999\r\n\r\n",
+                "HTTP/1.1 405",
+            ),
+        ] {
+            let (mut probe, mut reply) = (TcpStream::connect(address).await.unwrap(), [0; 12]);
+            probe.write_all(request.as_bytes()).await.unwrap();
+            probe.read_exact(&mut reply).await.unwrap();
+            assert_eq!(reply, status.as_bytes());
+        }
+    }
 }

@@ -25,6 +25,7 @@ pub mod renewal;
 mod repair;
 mod reporter;
 mod request;
+mod room;
 mod steward;
 pub mod trial;
 

@@ -7,18 +7,24 @@ mod tests;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sys::socket::{setsockopt, sockopt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::listener::accept;
+use super::room::{Room, Seat};
 
+/// The connections that an API server has answered. Each takes two descriptors.
 const CONNECTIONS: usize = 2048;
+/// Those that it has not are counted apart, so that clients that hang never cut a watch.
+const NEWCOMERS: usize = 256;
+/// For an API server's first byte.
+const FIRST_ANSWER: Duration = Duration::from_secs(30);
 /// A TLS client speaks first, so one that stays silent this long is no client.
 const FIRST_BYTE: Duration = Duration::from_secs(10);
 
@@ -66,20 +72,34 @@ pub async fn run(listener: TcpListener, settings: PathBuf) -> Result<()> {
 }
 
 async fn serve(listener: TcpListener, pool: watch::Receiver<Pool>) {
-    let room = Arc::new(Semaphore::new(CONNECTIONS));
-    // When full, new clients wait in the backlog: the open connections are watches, and matter more.
-    while let Ok(permit) = room.clone().acquire_owned().await {
-        let (client, pool) = (accept(&listener).await, pool.clone());
+    let (newcomers, answered) = (Room::new(NEWCOMERS), Room::new(CONNECTIONS));
+    loop {
+        let (mut client, address) = accept(&listener).await;
+        let (seat, answered, pool) = (newcomers.enter(address), answered.clone(), pool.clone());
         tokio::spawn(async move {
-            if let Err(error) = forward(client, pool).await {
+            let forward = async {
+                let introduced = seat.hold(introduce(&mut client, pool.clone())).await;
+                let (backend, server) = introduced.context("too many others were waiting")??;
+                relay(
+                    answered.enter(address),
+                    client,
+                    server,
+                    failure(pool, backend),
+                )
+                .await
+            };
+            if let Err(error) = forward.await {
                 log::debug!("a connection ended: {error:#}");
             }
-            drop(permit);
         });
     }
 }
 
-async fn forward(mut client: TcpStream, mut pool: watch::Receiver<Pool>) -> Result<()> {
+/// Passes on what the client says until an API server begins to answer.
+async fn introduce(
+    client: &mut TcpStream,
+    pool: watch::Receiver<Pool>,
+) -> Result<(SocketAddr, TcpStream)> {
     timeout(FIRST_BYTE, client.peek(&mut [0])).await??;
     let now = pool.borrow().clone();
     let (backend, mut server) = connect(&now)
@@ -87,17 +107,49 @@ async fn forward(mut client: TcpStream, mut pool: watch::Receiver<Pool>) -> Resu
         .context("no API server accepts connections")?;
     server.set_nodelay(true)?;
     setsockopt(&server, sockopt::KeepAlive, &true)?;
-    // client-go would take 30 s to notice a dead server, so the connection is closed for it.
-    let failed = async {
-        pool.wait_for(|pool| pool.should_leave(backend))
-            .await
-            .map(drop)
+    let answered = async {
+        loop {
+            let (mut piece, mut first) = ([0; 1024], [0]);
+            tokio::select! {
+                answer = server.peek(&mut first) => return answer.map(drop),
+                count = client.read(&mut piece) => match count? {
+                    0 => return Ok(()),
+                    count => server.write_all(&piece[..count]).await?,
+                },
+            }
+        }
     };
     tokio::select! {
-        copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.map(drop)?,
-        _ = failed => {}
+        answered = timeout(FIRST_ANSWER, answered) => answered??,
+        () = failure(pool, backend) => bail!("the API server at {backend} failed"),
     }
-    Ok(())
+    Ok((backend, server))
+}
+
+/// It ends with the server's side, which a client could otherwise keep half open for ever.
+async fn relay(
+    seat: Seat,
+    mut client: TcpStream,
+    mut server: TcpStream,
+    failure: impl Future<Output = ()>,
+) -> Result<()> {
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_server, mut to_server) = server.split();
+    let requests = async {
+        copy(&mut from_client, &mut to_server).await?;
+        to_server.shutdown().await?;
+        std::future::pending().await
+    };
+    tokio::select! {
+        ended = requests => ended,
+        ended = copy(&mut from_server, &mut to_client) => Ok(ended.map(drop)?),
+        _ = seat.hold(failure) => Ok(()),
+    }
+}
+
+/// client-go would take 30 s to notice a dead server, so its connections are closed for it.
+async fn failure(mut pool: watch::Receiver<Pool>, backend: SocketAddr) {
+    _ = pool.wait_for(|pool| pool.should_leave(backend)).await;
 }
 
 async fn connect(pool: &Pool) -> Option<(SocketAddr, TcpStream)> {

@@ -1,5 +1,6 @@
 //! The balancer in front of small TLS servers on loopback.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
@@ -10,6 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::*;
 use crate::config::discovery::Balancer;
 use crate::config::values::Span;
+use crate::daemon::listener::rude;
 use crate::model::balancer::Settings;
 use crate::pki::{Authority, Issued, LeafSpec, Usage};
 use crate::source::tls;
@@ -36,7 +38,7 @@ async fn backend(ca: &Issued, ready: Arc<AtomicBool>) -> SocketAddr {
     let address = listener.local_addr().unwrap();
     tokio::spawn(crate::daemon::listener::serve(
         listener,
-        99,
+        9999,
         Duration::from_secs(3600),
         move |mut stream| {
             let (acceptor, ready) = (acceptor.clone(), ready.load(Ordering::SeqCst));
@@ -115,4 +117,63 @@ async fn connections_leave_a_failed_server_only_when_another_is_ready() {
             second.port()
         );
     }
+}
+
+/// A balancer in front of one ready server.
+async fn balancer() -> (SocketAddr, u16, watch::Sender<Pool>) {
+    let ca = Authority::generate("ca", SystemTime::now()).unwrap();
+    let server = backend(&ca, Arc::default()).await;
+    let pool = watch::Sender::new(Pool {
+        backends: [(server, Health::Ready)].into(),
+        connect_timeout: Duration::from_secs(30),
+    });
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let front = listener.local_addr().unwrap();
+    tokio::spawn(serve(listener, pool.subscribe()));
+    (front, server.port(), pool)
+}
+
+#[tokio::test]
+async fn clients_that_hang_cut_no_watch_and_keep_nobody_out() {
+    let (front, port, _pool) = balancer().await;
+    // On loopback, all may well have one address.
+    let mut watch = rude::client(front, b"").await;
+    assert_eq!(port_behind(&mut watch).await, port);
+    for start_of_handshake in [&b""[..], b"\x16"] {
+        let _crowd = rude::crowd(front, NEWCOMERS, start_of_handshake).await;
+        assert_eq!(port_behind(&mut rude::client(front, b"").await).await, port);
+        assert_eq!(port_behind(&mut watch).await, port);
+    }
+}
+
+#[tokio::test]
+async fn a_full_balancer_makes_room_at_the_cost_of_the_address_that_filled_it() {
+    let (front, port, _pool) = balancer().await;
+    let mut watch = TcpStream::connect(front).await.unwrap();
+    assert_eq!(port_behind(&mut watch).await, port);
+    rude::allow_many_descriptors();
+    let mut crowd = Vec::new();
+    for _ in 0..CONNECTIONS {
+        let mut client = rude::client(front, b"").await;
+        assert_eq!(port_behind(&mut client).await, port);
+        crowd.push(client);
+    }
+    rude::is_dropped(crowd.remove(0)).await;
+    for mut honest in [TcpStream::connect(front).await.unwrap(), watch] {
+        assert_eq!(port_behind(&mut honest).await, port);
+    }
+}
+
+#[tokio::test]
+async fn a_client_cannot_stay_after_the_server_has_hung_up() {
+    let (front, ..) = &balancer().await;
+    let mut client = rude::client(*front, b"rubbish, not TLS").await;
+    rude::is_dropped(&mut client).await;
+    // A socket that is closed, and not only shut for writing, resets the connection.
+    let refused = async {
+        while client.write_u8(0).await.is_ok() {
+            tokio::task::yield_now().await;
+        }
+    };
+    timeout(FIRST_BYTE, refused).await.unwrap();
 }

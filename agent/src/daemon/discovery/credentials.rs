@@ -107,10 +107,12 @@ impl Keyring {
         let etcd_roots = trust::roots(&keys.etcd.certificate)?;
 
         let clients = WebPkiClientVerifier::builder_with_provider(etcd_roots, tls::provider());
-        let server = ServerConfig::builder_with_provider(tls::provider())
+        let mut server = ServerConfig::builder_with_provider(tls::provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_client_cert_verifier(clients.allow_unauthenticated().build()?)
             .with_single_cert(chain(&serving)?, key(&serving)?)?;
+        // A resumed session would keep a client's standing after its certificate has expired.
+        server.send_tls13_tickets = 0;
         let member = MemberCredentials {
             key: PrivateKey::from_pem(&serving.key)?,
             certificate: serving.certificate,

@@ -2,6 +2,7 @@
 //! a client certificate from etcd's CA.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,12 +24,23 @@ use crate::clients::sidecar::{AUTHORITY, ENROLMENT, MESSAGE_LIMIT, ROSTER, STATU
 use crate::daemon::enrolment::Gate;
 use crate::daemon::listener;
 
-const CONNECTIONS: usize = 1024;
+/// Each worker holds one. `LimitNOFILE` in the daemon's unit leaves room for them.
+pub(super) const CONNECTIONS: usize = 2048;
 /// The limit on a handshake, on a request's body, and on the silence between requests.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// After this a connection is asked to close, so that certificates are checked again.
 const LIFETIME: Duration = Duration::from_secs(600);
 const HEADER_LIMIT: usize = 8192;
+/// Anybody may send one, so all connections together must not be able to hold much memory.
+const APPLICATION_LIMIT: usize = 16 << 10;
+/// For a client that does not read its answers.
+const UNSENT_LIMIT: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+struct Client {
+    address: IpAddr,
+    is_member: bool,
+}
 
 /// Gives the body of [`STATUS`].
 pub type StatusSource = Arc<dyn Fn() -> Option<serde_json::Value> + Send + Sync>;
@@ -50,12 +62,16 @@ async fn connection(
     gate: Option<Arc<Gate>>,
 ) -> Result<()> {
     let acceptor = TlsAcceptor::from(discovery.keyring.current()?.member()?.server.clone());
-    let stream = timeout(PATIENCE, acceptor.accept(stream)).await??;
-    let is_member = stream.get_ref().1.peer_certificates().is_some();
+    let address = stream.peer_addr()?.ip();
+    let mut stream = timeout(PATIENCE, acceptor.accept(stream)).await??;
+    let session = stream.get_mut().1;
+    session.set_buffer_limit(Some(UNSENT_LIMIT));
+    let is_member = session.peer_certificates().is_some();
+    let client = Client { address, is_member };
     let opened = Instant::now();
     let service = hyper::service::service_fn(|request| async {
         let mut response = Response::new(Full::<Bytes>::default());
-        match answer(request, is_member, &discovery, &status, gate.as_deref()).await {
+        match answer(request, client, &discovery, &status, gate.as_deref()).await {
             Ok(body) => *response.body_mut() = body.into(),
             Err(code) => *response.status_mut() = code,
         }
@@ -75,7 +91,7 @@ async fn connection(
 
 async fn answer(
     request: Request<Incoming>,
-    is_member: bool,
+    client: Client,
     discovery: &Discovery,
     status: &StatusSource,
     gate: Option<&Gate>,
@@ -83,25 +99,28 @@ async fn answer(
     match (request.method(), request.uri().path()) {
         (&Method::GET, AUTHORITY) => Ok(discovery.authority.clone().into()),
         (&Method::GET, ROSTER) => json(&discovery.offer()),
-        (_, ROSTER | STATUS) if !is_member => Err(StatusCode::FORBIDDEN),
+        (_, ROSTER | STATUS) if !client.is_member => Err(StatusCode::FORBIDDEN),
         (&Method::GET, STATUS) => json(&status().ok_or(StatusCode::NOT_FOUND)?),
         (&Method::POST, ROSTER) => {
-            discovery.absorb(body(request).await?);
+            discovery.absorb(body(request, MESSAGE_LIMIT).await?);
             json(&discovery.offer())
         }
         (&Method::POST, ENROLMENT) => {
-            let verdict = gate
-                .ok_or(StatusCode::NOT_FOUND)?
-                .judge(&body(request).await?)
-                .await;
+            let application = body(request, APPLICATION_LIMIT).await?;
+            let gate = gate.ok_or(StatusCode::NOT_FOUND)?;
+            // Boxed, or every connection would keep room for a call to the cloud.
+            let verdict = Box::pin(gate.judge(&application, client.address)).await;
             json(&verdict.ok_or(StatusCode::SERVICE_UNAVAILABLE)?)
         }
         _ => Err(StatusCode::NOT_FOUND),
     }
 }
 
-async fn body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, StatusCode> {
-    let body = Limited::new(request.into_body(), MESSAGE_LIMIT).collect();
+async fn body<T: DeserializeOwned>(
+    request: Request<Incoming>,
+    limit: usize,
+) -> Result<T, StatusCode> {
+    let body = Limited::new(request.into_body(), limit).collect();
     let body = timeout(PATIENCE, body)
         .await
         .or(Err(StatusCode::REQUEST_TIMEOUT))?

@@ -3,13 +3,19 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::io::AsyncWriteExt;
+use rustls::HandshakeKind;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::*;
-use crate::clients::sidecar::{MESSAGE_LIMIT, ROSTER, Request, STATUS, fetch_authority};
+use crate::clients::sidecar::{ENROLMENT, MESSAGE_LIMIT, ROSTER, Request, STATUS, fetch_authority};
 use crate::config::values::Span;
-use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, pin};
+use crate::daemon::listener::rude;
+use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, Usage, pin};
+use crate::source::tls;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -21,8 +27,8 @@ struct Cluster {
 
 impl Cluster {
     fn new() -> Self {
-        let [ca, etcd] =
-            ["ca", "etcd"].map(|name| Authority::generate(name, SystemTime::now()).unwrap());
+        let [ca, etcd] = ["ca", "etcd"]
+            .map(|name| Authority::generate(name, SystemTime::now() - 9 * HOUR).unwrap());
         Self {
             name: "test",
             ca,
@@ -80,8 +86,7 @@ impl Cluster {
     }
 
     fn sign(&self, record: &Record, spec: &LeafSpec) -> Signed {
-        let authority = Authority::load(&self.ca.certificate, &self.ca.key).unwrap();
-        let leaf = authority.issue(spec, SystemTime::now()).unwrap();
+        let leaf = issue(&self.ca, spec, Duration::ZERO);
         record
             .sign(&leaf.certificate, &PrivateKey::from_pem(&leaf.key).unwrap())
             .unwrap()
@@ -230,7 +235,7 @@ fn only_a_members_own_current_certificate_signs_its_record() {
         ..spec("a")
     };
     let clients = LeafSpec {
-        usage: crate::pki::Usage::Client,
+        usage: Usage::Client,
         ..spec("a")
     };
     for other in [kubelets, clients, spec("b")] {
@@ -254,19 +259,99 @@ fn only_a_members_own_current_certificate_signs_its_record() {
 async fn honest_clients_are_served_while_others_hang_or_send_rubbish() {
     let cluster = Cluster::new();
     let ((_a, seed), b) = (cluster.serving().await, cluster.node(Some("b"), &[]));
-    let _silent = TcpStream::connect(seed).await.unwrap();
-    TcpStream::connect(seed)
-        .await
-        .unwrap()
-        .write_all(&[0xff; 999])
-        .await
-        .unwrap();
+    let _crowd = rude::crowd(seed, server::CONNECTIONS, b"\x16\x03").await;
     let huge = Exchange {
         named: ["x".repeat(MESSAGE_LIMIT)].into(),
         records: Vec::new(),
     };
     assert!(ask(&b, seed, ROSTER, Some(&huge)).await.is_err());
     assert!(ask(&b, seed, ROSTER, None).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_stranger_may_send_less_than_a_member() {
+    let cluster = Cluster::new();
+    let ((_a, seed), b) = (cluster.serving().await, cluster.node(Some("b"), &[]));
+    let large = Exchange {
+        named: ["x".repeat(16 << 10)].into(),
+        records: Vec::new(),
+    };
+    assert!(ask(&b, seed, ROSTER, Some(&large)).await.is_ok());
+    let refusal = ask(&cluster.node(None, &[]), seed, ENROLMENT, Some(&large)).await;
+    assert!(refusal.unwrap_err().contains("413"));
+}
+
+fn chain_and_key(leaf: &Issued) -> (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) {
+    let key = PrivateKeyDer::from_pem_slice(leaf.key.as_bytes()).unwrap();
+    (crate::pki::certificates(&leaf.certificate).unwrap(), key)
+}
+
+/// A certificate of an hour from `ca`, issued `age` ago.
+fn issue(ca: &Issued, spec: &LeafSpec, age: Duration) -> Issued {
+    let authority = Authority::load(&ca.certificate, &ca.key).unwrap();
+    authority.issue(spec, SystemTime::now() - age).unwrap()
+}
+
+#[tokio::test]
+async fn only_a_current_certificate_of_etcds_authority_makes_a_client_a_member() {
+    let cluster = Cluster::new();
+    let (a, seed) = cluster.serving().await;
+    let spec = LeafSpec::new("nodeboot:b", Usage::Client, HOUR);
+    for (ca, age, is_member) in [
+        (&cluster.etcd, Duration::ZERO, true),
+        (&cluster.etcd, 2 * HOUR, false),
+        // As a worker's kubelet has.
+        (&cluster.ca, Duration::ZERO, false),
+    ] {
+        let (chain, key) = chain_and_key(&issue(ca, &spec, age));
+        let client = tls::client_builder().dangerous();
+        let client = client.with_custom_certificate_verifier(a.keyring.trust.clone());
+        let client = Arc::new(client.with_client_auth_cert(chain, key).unwrap());
+        // The second time, a resumed session would pass over the certificate.
+        for _ in 0..2 {
+            let stream = TcpStream::connect(seed).await.unwrap();
+            let handshake = TlsConnector::from(client.clone()).connect(seed.ip().into(), stream);
+            let (mut stream, mut status) = (handshake.await.unwrap(), [0; 12]);
+            assert_eq!(
+                stream.get_ref().1.handshake_kind(),
+                Some(HandshakeKind::Full)
+            );
+            _ = (stream.write_all(format!("GET {STATUS} HTTP/1.1\r\n\r\n").as_bytes())).await;
+            _ = stream.read_exact(&mut status).await;
+            assert_eq!(status == *b"HTTP/1.1 200", is_member);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_worker_listens_to_no_server_but_a_member_with_a_current_certificate() {
+    let cluster = Cluster::new();
+    let member = trust::member_spec(&Names::new("test"), "a", HOUR);
+    let kubelet = LeafSpec {
+        organizations: vec!["system:nodes".into()],
+        ..member.clone()
+    };
+    for (spec, age, is_heard) in [
+        (&member, Duration::ZERO, true),
+        (&member, 2 * HOUR, false),
+        (&kubelet, Duration::ZERO, false),
+    ] {
+        let (chain, key) = chain_and_key(&issue(&cluster.ca, spec, age));
+        let server = rustls::ServerConfig::builder_with_provider(tls::provider());
+        let server = server.with_safe_default_protocol_versions().unwrap();
+        let server = server.with_no_client_auth().with_single_cert(chain, key);
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, worker) = (listener.local_addr().unwrap(), cluster.node(None, &[]));
+        let handshake = async {
+            let acceptor = TlsAcceptor::from(Arc::new(server.unwrap()));
+            acceptor
+                .accept(listener.accept().await.unwrap().0)
+                .await
+                .is_ok()
+        };
+        let (shook_hands, _) = tokio::join!(handshake, ask(&worker, address, ROSTER, None));
+        assert_eq!(shook_hands, is_heard, "{spec:?} {age:?}");
+    }
 }
 
 #[tokio::test]

@@ -9,13 +9,14 @@ use hickory_proto::op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCo
 use hickory_proto::rr::rdata::SOA;
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::task::JoinSet;
 
 use crate::clients::rfc2136::{read_framed, write_framed};
 use crate::daemon::listener;
 
 /// Fits one packet on any path.
 const UDP_LIMIT: u16 = 1232;
-const CONNECTIONS: usize = 64;
+pub(super) const CONNECTIONS: usize = 64;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 
 pub struct Responder {
@@ -42,13 +43,19 @@ impl Responder {
     }
 
     pub(super) async fn serve_on(self: Arc<Self>, udp: UdpSocket, tcp: TcpListener) {
-        let streams = listener::serve(tcp, CONNECTIONS, CONNECTION_TIME, |stream| {
-            self.clone().stream(stream)
-        });
-        tokio::join!(streams, self.datagrams(udp));
+        // Tasks of their own, or a flood would use up the turns of the daemon's other loops.
+        let mut tasks = JoinSet::new();
+        tasks.spawn(self.clone().datagrams(udp));
+        tasks.spawn(listener::serve(
+            tcp,
+            CONNECTIONS,
+            CONNECTION_TIME,
+            move |stream| self.clone().stream(stream),
+        ));
+        tasks.join_all().await;
     }
 
-    async fn datagrams(&self, socket: UdpSocket) {
+    async fn datagrams(self: Arc<Self>, socket: UdpSocket) {
         let mut buffer = vec![0; UDP_LIMIT.into()];
         loop {
             if let Ok((length, client)) = socket.recv_from(&mut buffer).await

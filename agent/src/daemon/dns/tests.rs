@@ -10,6 +10,7 @@ use super::outside::{Change, Set, Sets, sets};
 use super::zone::absolute;
 use super::*;
 use crate::clients::rfc2136::{read_framed, write_framed};
+use crate::daemon::listener::rude;
 use crate::model::discovery::Names;
 
 fn member(name: &str, addresses: &[&str]) -> Record {
@@ -156,6 +157,25 @@ async fn an_answer_too_large_for_udp_is_truncated_and_whole_over_tcp() {
         .unwrap();
     let reply = Message::from_vec(&read_framed(&mut stream, u16::MAX).await.unwrap()).unwrap();
     assert_eq!((reply.answers.len(), reply.additionals.len()), (20, 20));
+}
+
+#[tokio::test]
+async fn both_transports_are_served_while_one_address_hangs_and_sends_too_much() {
+    let (client, tcp) = responder(vec![member("a", &["10.0.0.1"])]).await;
+    let _crowd = rude::crowd(tcp, responder::CONNECTIONS, &[0, 99, 1]).await;
+    let mut honest = TcpStream::connect(tcp).await.unwrap();
+    let asked = question(name("api"), RecordType::A);
+    write_framed(&mut honest, &asked).await.unwrap();
+    let reply = Message::from_vec(&read_framed(&mut honest, u16::MAX).await.unwrap());
+    assert_eq!(values(&reply.unwrap()), "10.0.0.1");
+
+    // Too long, too short, and a response: an answer to any of them would be read below.
+    let response = ask(&client, name("etcd-z"), RecordType::A).await;
+    for packet in [vec![0xff; 9000], vec![], response.to_vec().unwrap()] {
+        client.send(&packet).await.unwrap();
+    }
+    let reply = ask(&client, name("api"), RecordType::A).await;
+    assert_eq!(values(&reply), "10.0.0.1");
 }
 
 #[derive(Default)]

@@ -1,16 +1,17 @@
 //! A member's side: who is let in.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use log::Level;
-use tokio::sync::Semaphore;
 
 use super::{Application, NODE_PREFIX, Proof, Verdict, binding};
 use crate::config::identities::Identities;
 use crate::config::values::quoted;
+use crate::daemon::room::Room;
 use crate::pki::{Authority, LeafSpec, SigningRequest, Usage};
 use crate::source::Sources;
 use crate::source::retry::Fault;
@@ -27,7 +28,7 @@ pub struct Gate {
     authority: Authority,
     lifetime: Duration,
     sources: Sources,
-    checks: Semaphore,
+    checks: Room,
     book: Mutex<Book>,
 }
 
@@ -79,15 +80,15 @@ impl Gate {
             authority,
             lifetime,
             sources,
-            checks: Semaphore::new(CHECKS_AT_ONCE),
+            checks: Room::new(CHECKS_AT_ONCE),
             book: Mutex::default(),
         }
     }
 
     /// `None` if it cannot tell now.
-    pub async fn judge(&self, application: &Application) -> Option<Verdict> {
-        let _turn = self.checks.try_acquire().ok()?;
-        let outcome = tokio::time::timeout(CHECK_LIMIT, self.grant(application)).await;
+    pub async fn judge(&self, application: &Application, from: IpAddr) -> Option<Verdict> {
+        let check = tokio::time::timeout(CHECK_LIMIT, self.grant(application));
+        let outcome = self.checks.try_enter(from)?.hold(check).await?;
         let outcome = outcome.unwrap_or_else(|elapsed| Err(Fault::transient(elapsed)));
         let (level, event, verdict) = match outcome {
             Ok((name, certificate)) => {
@@ -192,6 +193,8 @@ mod tests {
     use crate::cloud::{aws, gce};
     use crate::pki::{Subject, certificates};
 
+    const WORKER: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
+
     fn gate(via: Sources) -> Gate {
         let ca = Authority::generate("ca", SystemTime::now()).unwrap();
         let ca = Authority::load(&ca.certificate, &ca.key).unwrap();
@@ -231,7 +234,7 @@ mod tests {
     }
 
     async fn refusal(gate: &Gate, application: &Application) -> String {
-        match gate.judge(application).await {
+        match gate.judge(application, WORKER).await {
             Some(Verdict::Refused { reason }) => reason,
             other => panic!("{other:?}"),
         }
@@ -240,7 +243,7 @@ mod tests {
     #[tokio::test]
     async fn an_allowed_instance_gets_its_own_name_once() {
         let (gate, application) = case("111111111111:assumed-role/node/i-1", "i-1").await;
-        let Some(Verdict::Granted { certificate }) = gate.judge(&application).await else {
+        let Some(Verdict::Granted { certificate }) = gate.judge(&application, WORKER).await else {
             panic!()
         };
         let subject = Subject::of_certificate(&certificates(&certificate).unwrap()[0]).unwrap();
@@ -249,6 +252,28 @@ mod tests {
         assert!(refusal(&gate, &application).await.contains("used before"));
         let Tally { granted, refused } = gate.tally();
         assert_eq!((granted, refused), (1, 1));
+    }
+
+    #[tokio::test]
+    async fn an_address_that_takes_every_check_keeps_out_only_itself() {
+        let (gate, application) = case("111111111111:assumed-role/node/i-1", "i-1").await;
+        let greedy = [192, 0, 2, 1].into();
+        let _under_way = Vec::from_iter((0..CHECKS_AT_ONCE).map(|_| gate.checks.enter(greedy)));
+        assert!(gate.judge(&application, greedy).await.is_none());
+        let verdict = gate.judge(&application, WORKER).await;
+        assert!(matches!(verdict, Some(Verdict::Granted { .. })));
+    }
+
+    #[tokio::test]
+    async fn a_proof_for_another_cluster_is_refused() {
+        let (via, request) = (
+            google("p").await,
+            SigningRequest::generate("system:node:w1").unwrap().0,
+        );
+        let proof = gce::identity::Proof::make(&via, &binding("other", &request)).await;
+        let proof = Proof::Gce(proof.unwrap());
+        let reason = refusal(&gate(via), &Application { request, proof }).await;
+        assert!(reason.contains("another request"), "{reason}");
     }
 
     #[tokio::test]
@@ -337,7 +362,7 @@ mod tests {
         };
         assert!(refusal(&gate, &other_key).await.contains("another request"));
         assert!(matches!(
-            gate.judge(&application).await,
+            gate.judge(&application, WORKER).await,
             Some(Verdict::Granted { .. })
         ));
     }
