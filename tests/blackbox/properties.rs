@@ -76,26 +76,128 @@ fn used_node() -> Node {
     node
 }
 
+/// A worker's sections, each with the values that it may have.
+const SECTIONS: [(&str, [&str; 2]); 9] = [
+    ("modules", ["[a]", "[b, a]"]),
+    (
+        "sysctls",
+        ["{vm.swappiness: 1}", "{vm.swappiness: 2, a.b: 3}"],
+    ),
+    ("node", ["{labels: {a: b}}", "{name: other}"]),
+    (
+        "network",
+        [
+            "{bridge: {podCidrs: [10.0.1.0/24]}}",
+            "{bridge: {podCidrs: [10.0.2.0/24]}}",
+        ],
+    ),
+    (
+        "proxy",
+        ["{http: 'http://a.test'}", "{https: 'http://b.test'}"],
+    ),
+    ("os", ["{journalMiB: 64}", "{journalMiB: 128}"]),
+    (
+        "runtimes",
+        ["{handlers: [{name: a, binary: /bin/a}]}", "{gvisor: {}}"],
+    ),
+    (
+        "hooks",
+        [
+            "[{name: a, script: 'true', environment: {A: b}}]",
+            "[{name: a, per: change, command: [/bin/a]}, {name: b, after: kubelet, script: b}]",
+        ],
+    ),
+    (
+        "units",
+        [
+            "[{name: a.service, masked: true}]",
+            "[{name: a.service, dropins: [{name: a, content: a}]}, {name: kubelet.service, dropins: [{name: a, content: a}]}]",
+        ],
+    ),
+];
+
+fn worker(random: &mut Rng) -> String {
+    let mut config = String::from(
+        "versions: {kubernetes: 1.34.3, containerd: 2.1.7}
+daemon: {enabled: false}
+\
+         kubelet: {binary: /bin/kubelet}
+containerd: {binary: /bin/containerd}
+",
+    );
+    for (section, values) in SECTIONS {
+        if let Some(value) = values.get(random.usize(..3)) {
+            config += &format!(
+                "{section}: {value}
+"
+            );
+        }
+    }
+    config
+}
+
+/// Removes, rewrites or opens up one of the files that nodeboot has made.
+fn drift(random: &mut Rng, node: &Node) -> Option<String> {
+    let (mut made, theirs) = (node.tree(), used_node().tree());
+    made.retain(|path, found| found.starts_with("file") && !theirs.contains_key(path));
+    let path = random.choice(made.into_keys())?;
+    match random.u8(..3) {
+        0 => std::fs::remove_file(node.path(&path)).unwrap(),
+        1 => node.put(&path, "edited"),
+        _ => node.chmod(&path, 0o666),
+    }
+    Some(path)
+}
+
+/// `plan` changes nothing and predicts `apply`, and the tree is then as after `config` alone.
+fn assert_laws(node: &Node, config: &str, history: &str) {
+    let before = node.whole_tree();
+    let planned = node.configure(config).run("plan --json");
+    assert_eq!(node.whole_tree(), before, "{history}");
+    let applied = node.run("apply --json");
+    assert_eq!(applied.code, Some(0), "{history}{}", applied.stderr);
+    assert_eq!(planned.changes(), applied.changes(), "{history}");
+
+    let fresh = used_node();
+    fresh.apply(config);
+    assert_eq!(node.tree(), fresh.tree(), "{history}");
+    assert_eq!(node.run("apply --json").changes(), [""; 0], "{history}");
+    assert_eq!(node.tree(), fresh.tree(), "{history}");
+}
+
+/// `last_run` is to take all away again.
+fn explore(last_run: &str, mut next_config: impl FnMut(&mut Rng) -> String) {
+    for seed in seeds() {
+        let (mut random, node) = (Rng::with_seed(seed), used_node());
+        let (mut history, mut config) = (format!("seed {seed}"), String::new());
+        for _ in 0..4 {
+            config = next_config(&mut random);
+            history += &format!(
+                "
+---
+{config}"
+            );
+            assert_laws(&node, &config, &history);
+        }
+        history += &format!(
+            "
+---
+drift in {:?}",
+            drift(&mut random, &node)
+        );
+        assert_laws(&node, &config, &history);
+        node.configure("").run(last_run).exits(0);
+        assert_eq!(node.tree(), used_node().tree(), "{history}");
+    }
+}
+
 #[test]
 fn plan_predicts_apply_twice_equals_once_and_history_leaves_no_trace() {
     let server = Server::http();
-    for seed in seeds() {
-        let (mut random, node) = (Rng::with_seed(seed), used_node());
-        let mut history = format!("seed {seed}");
-        for _ in 0..4 {
-            let config = config(&mut random, &server);
-            history += &format!("\n---\n{config}");
-            let planned = node.configure(&config).run("plan --json");
-            let applied = node.run("apply --json");
-            assert_eq!(applied.code, Some(0), "{history}{}", applied.stderr);
-            assert_eq!(planned.changes(), applied.changes(), "{history}");
+    explore("apply", |random| config(random, &server));
+}
 
-            let fresh = used_node();
-            fresh.apply(&config);
-            assert_eq!(node.tree(), fresh.tree(), "{history}");
-            assert_eq!(node.run("apply --json").changes(), [""; 0], "{history}");
-        }
-        node.apply("");
-        assert_eq!(node.tree(), used_node().tree(), "{history}");
-    }
+#[test]
+fn the_same_holds_for_a_workers_sections() {
+    explore("apply --prune", worker);
 }

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use caps::Capability;
 use serde::Deserialize;
 
 use super::Exit;
 use super::flags::Globals;
 use crate::config::disks::Disk;
 use crate::config::values::Span;
-use crate::host::{saved, storage};
+use crate::host::{capabilities, saved, storage};
 use crate::source::Deadline;
 
 #[derive(clap::Args)]
@@ -28,6 +29,7 @@ pub async fn run(globals: &Globals, Args { settings }: Args) -> Result<Exit> {
     let agent = globals.agent().await?;
     ensure!(agent.root.is_live(), "`disk` cannot use --root");
     agent.require_privileges()?;
+    capabilities::require(&[Capability::CAP_SYS_ADMIN], "to mount a disk")?;
     let missing = || format!("there is no {}", settings.display());
     let Settings { disk } = saved::read(&settings)?.with_context(missing)?;
     let limit = disk.timeout.unwrap_or(Span::seconds(300));

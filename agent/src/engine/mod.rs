@@ -191,6 +191,7 @@ fn require_capabilities(run: &Run, plan: &Plan) -> Result<()> {
             }) => Capability::CAP_SYS_MODULE,
             Spec::Sysctl(sysctl) if sysctl.key.starts_with("net.") => Capability::CAP_NET_ADMIN,
             Spec::SwapOff => Capability::CAP_SYS_ADMIN,
+            Spec::Immutable(_) => Capability::CAP_LINUX_IMMUTABLE,
             _ => continue,
         };
         capabilities::require(&[needed], &format!("for {}", resource.id))?;

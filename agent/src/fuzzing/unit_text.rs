@@ -57,20 +57,20 @@ fn undoubled(word: &str, special: char) -> String {
 }
 
 fn split(line: &str, has_c_escapes: bool) -> Vec<String> {
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
-    let mut letters = line.chars();
+    let (mut words, mut word, mut quote) = (Vec::new(), None::<Vec<u8>>, None);
+    let mut letters = line.bytes();
     while let Some(letter) = letters.next() {
         match letter {
-            ' ' | '\t' | '\n' | '\r' if quote.is_none() => words.extend(word.take()),
-            '"' | '\'' if quote.is_none() => {
+            b' ' | b'\t' | b'\n' | b'\r' if quote.is_none() => words.extend(word.take()),
+            b'"' | b'\'' if quote.is_none() => {
                 quote = Some(letter);
                 word.get_or_insert_default();
             }
             _ if quote == Some(letter) => quote = None,
-            '\\' => word.get_or_insert_default().push(match letters.next() {
-                Some('x') if has_c_escapes => {
-                    let digits = String::from_iter(letters.by_ref().take(2));
-                    u8::from_str_radix(&digits, 16).unwrap().into()
+            b'\\' => word.get_or_insert_default().push(match letters.next() {
+                Some(b'x') if has_c_escapes => {
+                    let digits = String::from_iter(letters.by_ref().take(2).map(char::from));
+                    u8::from_str_radix(&digits, 16).unwrap()
                 }
                 other => other.unwrap(),
             }),
@@ -78,8 +78,8 @@ fn split(line: &str, has_c_escapes: bool) -> Vec<String> {
         }
     }
     assert_eq!(quote, None);
-    words.extend(word);
-    words
+    let words = words.into_iter().chain(word);
+    words.map(|word| String::from_utf8(word).unwrap()).collect()
 }
 
 fn environment(data: &[u8]) -> Option<()> {

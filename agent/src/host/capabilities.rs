@@ -23,3 +23,39 @@ pub fn services_can_have(capability: Capability) -> bool {
     mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
         .is_none_or(|mask| mask & capability.bitmask() != 0)
 }
+
+#[cfg(test)]
+mod tests {
+    use caps::CapsHashSet;
+
+    use super::*;
+
+    fn allowed_by(unit: &str) -> CapsHashSet {
+        let lists = (unit.lines()).filter_map(|line| line.strip_prefix("CapabilityBoundingSet="));
+        let names = lists.flat_map(str::split_whitespace);
+        names.map(|name| name.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn every_unit_that_applies_a_config_may_do_the_same() {
+        let mut daemon = allowed_by(include_str!("../../../units/nodeboot.service"));
+        assert!(daemon.remove(&Capability::CAP_NET_BIND_SERVICE));
+        for unit in [
+            include_str!("../../../units/nodeboot-bootstrap.service"),
+            include_str!("../../../units/kops/kops-configuration.service"),
+        ] {
+            assert_eq!(allowed_by(unit), daemon);
+        }
+    }
+
+    #[test]
+    fn a_missing_capability_is_named() {
+        // Capabilities belong to a thread.
+        let refusal = std::thread::spawn(|| {
+            caps::drop(None, CapSet::Effective, Capability::CAP_SYS_MODULE).unwrap();
+            require(&[Capability::CAP_SYS_MODULE], "for a module").unwrap_err()
+        });
+        let refusal = refusal.join().unwrap().to_string();
+        assert!(refusal.contains("lacks CAP_SYS_MODULE, which it needs for a module"));
+    }
+}

@@ -13,6 +13,18 @@ use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
 use crate::stored;
 
+/// To make arrays and filesystems, to mount them, and to copy containers' files as they are.
+const CAPABILITIES: &[&str] = &[
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_MKNOD",
+    "CAP_SETFCAP",
+    "CAP_SYS_ADMIN",
+    "CAP_SYS_MODULE",
+];
+
 pub fn unit(disk: &Disk) -> String {
     format!("nodeboot-disk-{}.service", disk.name)
 }
@@ -43,6 +55,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
         let id = Oneshot::new(&format!("disk-{}", disk.name), &description, &SERVICES)
             // That one may have to move kubelet's credentials, which this one mounts.
             .set("After", "nodeboot-identity.service")
+            .confined_to(CAPABILITIES)
             .add(&[("ExecStart", prepare)], Vec::new(), after, out);
 
         for service in SERVICES {

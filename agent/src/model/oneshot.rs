@@ -29,6 +29,7 @@ pub struct Oneshot {
     name: String,
     file: UnitFile,
     before: Vec<String>,
+    capabilities: &'static [&'static str],
 }
 
 impl Oneshot {
@@ -42,6 +43,15 @@ impl Oneshot {
             name: format!("nodeboot-{stem}.service"),
             file,
             before: before.iter().map(|unit| (*unit).into()).collect(),
+            capabilities: &[],
+        }
+    }
+
+    /// Takes all other capabilities from it.
+    pub fn confined_to(self, capabilities: &'static [&'static str]) -> Self {
+        Self {
+            capabilities,
+            ..self
         }
     }
 
@@ -61,7 +71,8 @@ impl Oneshot {
     ) -> ResourceId {
         let service = (self.file.then("Service"))
             .set("Type", "oneshot")
-            .set("RemainAfterExit", "yes");
+            .set("RemainAfterExit", "yes")
+            .set_list("CapabilityBoundingSet", self.capabilities);
         let service =
             (commands.iter()).fold(service, |file, (key, it)| file.another_command(key, it));
         let file = service.wanted_at_boot();

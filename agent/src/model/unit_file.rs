@@ -113,11 +113,20 @@ fn word(text: &str) -> String {
     for c in text.chars() {
         match c {
             '"' | '\\' => quoted.extend(['\\', c]),
-            _ if c.is_ascii_control() => drop(write!(quoted, "\\x{:02x}", u32::from(c))),
+            _ if c.is_ascii_control() || is_noncharacter(c) => {
+                for byte in c.to_string().bytes() {
+                    _ = write!(quoted, "\\x{byte:02x}");
+                }
+            }
             _ => quoted.push(c),
         }
     }
     quoted + "\""
+}
+
+/// systemd does not take these for UTF-8, and refuses a line that has one.
+fn is_noncharacter(c: char) -> bool {
+    matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe
 }
 
 /// The content of an `EnvironmentFile=`.

@@ -20,6 +20,7 @@ mod single;
 mod stand_ins;
 mod stores;
 mod sysctls;
+mod unit_text;
 mod units;
 mod upkeep;
 mod upstream;
@@ -71,6 +72,7 @@ pub const SCENARIOS: &[Scenario] = &[
     core("guests", guests::run, "The lab itself: guests are confined, and its faults are real"),
     core("worker", worker::run, "Blank guests join a kubeadm cluster, with containerd 1.7 and 2.x, and stay in it"),
     core("units", units::run, "Units start, restart once, fail, queue and are pruned under a real systemd"),
+    core("unit-text", unit_text::run, "Any text reaches a program as its argument or variable, through a real systemd"),
     core("apt", apt::run, "Packages install despite a held lock, a torn install and bad repositories"),
     core("sysctls", sysctls::run, "Kernel parameters are read back, persist, and report overrides"),
     core("families", families::run, "Config and assets arrive while IPv4 or IPv6 drops every packet"),
@@ -100,6 +102,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("runtimes", pools::runtimes::run, "containerd 1.7 and 2.x take NVIDIA's and gVisor's config, and run a pod under a second handler"),
     extended("distros", pools::distros::run, "dnf installs packages, and a guest with a read-only /usr turns Ready"),
     extended("disks", pools::disks::run, "In a VM: RAID 0 under containerd is kept, rebuilt when blank, and never made over data"),
+    extended("capabilities", pools::capabilities::run, "In a VM: nodeboot's units do all their work with the capabilities that they keep"),
     extended("tuning", pools::tuning::run, "In a VM: users, huge pages, CPU policies and an immutable runc"),
     extended("upstream", upstream::run, "The lab itself: fetching its payload without micromamba"),
     extended("stores", stores::run, "Every kind of location, against an emulator or a mock of its service"),

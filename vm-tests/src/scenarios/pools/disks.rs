@@ -146,7 +146,7 @@ pub fn run(lab: &Lab) -> Result<()> {
 }
 
 /// The guest reaches no repository, so it gets Debian's program and udev rules in a package of ours.
-fn install_mdadm(lab: &Lab, vm: &Guest) -> Result<()> {
+pub(super) fn install_mdadm(lab: &Lab, vm: &Guest) -> Result<()> {
     let paths = [
         "usr/sbin/mdadm",
         "usr/lib/udev/rules.d/63-md-raid-arrays.rules",

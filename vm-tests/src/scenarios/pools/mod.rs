@@ -1,5 +1,6 @@
 //! What node pools are set up with. Most of it needs a kubelet but no cluster.
 
+pub mod capabilities;
 pub mod disks;
 pub mod distros;
 pub mod hooks;
