@@ -248,6 +248,26 @@ fn a_genuine_archive_may_be_far_larger_than_its_download() {
 }
 
 #[test]
+fn the_entries_before_and_after_the_wait_for_the_hash_make_one_whole() {
+    let (node, server) = (Node::new(), Server::http());
+    let archive = (Tarball::default()
+        .file("early", "first")
+        .file("twice", "old"))
+    .file("zeros", vec![0; 2 << 20])
+    .file("twice", "new")
+    .hard_link("late", "early");
+    let archive = gzip(archive.finish());
+    let keys = format!("size: {}, extract: {{to: /opt}}", archive.len());
+    node.apply(&format!(
+        "assets: [{}]",
+        server.asset("kit", archive, &keys)
+    ));
+    let read = ["early", "twice", "late"].map(|name| node.read(&format!("/opt/{name}")));
+    assert_eq!(read, ["first", "new", "first"]);
+    assert_eq!(node.read("/opt/zeros").len(), 2 << 20);
+}
+
+#[test]
 fn until_it_is_verified_an_entry_has_no_name_no_setuid_bit_and_no_reader_but_the_owner() {
     let (node, server) = (Node::new(), Server::http());
     let archive = Tarball::default().file_with_mode("su", 0o4755, "setuid");

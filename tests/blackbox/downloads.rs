@@ -1,5 +1,7 @@
 //! Mirrors that stall, cut off, refuse or lie; proxies; TLS.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use sha2::{Digest, Sha512};
@@ -83,6 +85,63 @@ fn a_cut_transfer_starts_again_where_ranges_are_ignored() {
     node.apply(&tool(&[&url], &content));
     assert_installed(&node, &content);
     assert_eq!(range_starts(&server), [None, Some(40_000)]);
+}
+
+/// Installs a large file whose first answer is slow, so that it is divided. `later` answers the rest.
+fn divided(later: impl Fn(&[u8]) -> Vec<Reply>) -> Vec<Option<(usize, Option<usize>)>> {
+    let (node, server, content) = (Node::new(), Server::http(), noise(1_000_003).repeat(9));
+    let is_divided = Arc::new(AtomicBool::new(false));
+    let first = Reply::ok(&content).dripped_until(&is_divided);
+    let url = server.script("/a", [vec![first], later(&content)].concat());
+    node.configure(&(tool(&[&url], &content) + "downloads: {idleTimeout: 2s}"));
+    let mut run = node.start("apply");
+    wait_until("ranges are asked for", || server.requests().len() >= 4);
+    is_divided.store(true, Ordering::Relaxed);
+    assert!(run.wait().unwrap().success());
+    assert_installed(&node, &content);
+    // Images and packages are read from the cache's copy, with no second look at its hash.
+    let cached = node.path(&format!("/var/cache/nodeboot/sha256/{}", sha256(&content)));
+    assert!(std::fs::read(cached).unwrap() == content);
+    server.requests().iter().map(|r| r.range()).collect()
+}
+
+#[test]
+fn a_large_slow_download_is_fetched_in_ranges_side_by_side() {
+    let mut ranges = divided(|content| vec![Reply::ok(content)]);
+    ranges.sort();
+    let [None, Some(second), Some(third), Some(fourth)] = ranges[..] else {
+        panic!("it asked for {ranges:?}");
+    };
+    assert_eq!(
+        [second.1, third.1, fourth.1],
+        [third.0 - 1, fourth.0 - 1, 9_000_026].map(Some)
+    );
+}
+
+#[test]
+fn a_mirror_that_refuses_or_ignores_ranges_still_gives_the_file() {
+    divided(|content| [vec![Reply::status(403); 3], vec![Reply::ok(content)]].concat());
+    divided(|content| vec![Reply::ok(content).ignoring_ranges()]);
+}
+
+#[test]
+fn what_a_cut_or_stalled_range_lacks_is_asked_for_again() {
+    let ranges = divided(|content| {
+        let good = Reply::ok(content);
+        let (cut, stalled) = (good.clone().cut_after(999), good.clone().stalled_after(999));
+        vec![cut, stalled, good]
+    });
+    assert!(ranges.len() > 4, "it asked for {ranges:?}");
+}
+
+#[test]
+fn a_mirror_whose_ranges_are_wrong_is_asked_once_more_for_the_whole() {
+    let ranges = divided(|content| {
+        let wrong = Reply::ok(vec![0; content.len()]);
+        let whole = Reply::ok(content).trickled(9, Duration::from_millis(100));
+        vec![wrong.clone(), wrong.clone(), wrong, whole]
+    });
+    assert_eq!(ranges[4..], [None]);
 }
 
 #[test]

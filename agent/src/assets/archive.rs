@@ -44,30 +44,24 @@ impl Trust {
     }
 }
 
-pub(super) enum Unpacked {
+pub(super) enum Unpacked<'a> {
     Staged(Staged),
-    /// Within the limits, but to be unpacked only once it is verified.
-    TooBigToTrust,
+    /// Within the limits, but the rest is to be unpacked only once it is verified.
+    TooBigToTrust(Unpacker<'a>),
 }
 
-pub(super) fn unpack(
+/// Goes on from the entry that `unpacker` has come to.
+pub(super) fn unpack<'a>(
     content: &mut dyn Read,
-    extract: &Extract,
-    near: &Path,
+    mut unpacker: Unpacker<'a>,
     trust: Trust,
-) -> Result<Unpacked> {
+) -> Result<Unpacked<'a>> {
     let allowance = Cell::new(HEADER_LIMIT);
     let mut archive = tar::Archive::new(Rationed {
         inner: decompress(content).context(NOT_TAR)?,
         allowance: &allowance,
     });
-    let mut unpacker = Some(Unpacker {
-        extract,
-        staged: Staged::new(near)?,
-        items: BTreeMap::new(),
-        matched: vec![false; extract.include.len()],
-    });
-    let mut bytes = 0u64;
+    let (mut bytes, mut is_whole) = (0u64, true);
     for (index, entry) in archive.entries().context(NOT_TAR)?.enumerate() {
         // The crate's own message would quote the bytes.
         let mut entry = entry.map_err(|_| anyhow!(NOT_TAR))?;
@@ -81,28 +75,42 @@ pub(super) fn unpack(
             "the archive is over the limit of 1,000,000 entries"
         );
         allowance.set(entry.size() + HEADER_LIMIT);
-        unpacker = unpacker.filter(|_| trust.allows(index, bytes));
-        if let Some(unpacker) = &mut unpacker {
+        is_whole &= trust.allows(index, bytes);
+        if is_whole && index == unpacker.entries {
+            unpacker.entries += 1;
             let name = quoted(&String::from_utf8_lossy(&entry.path_bytes()));
             (unpacker.add(&mut entry)).with_context(|| format!("the archive's entry {name}"))?;
         }
         io::copy(&mut entry, &mut io::sink()).context(NOT_TAR)?;
         allowance.set(HEADER_LIMIT);
     }
-    unpacker.map_or(Ok(Unpacked::TooBigToTrust), |unpacker| {
-        unpacker.finish().map(Unpacked::Staged)
-    })
+    match is_whole {
+        true => unpacker.finish().map(Unpacked::Staged),
+        false => Ok(Unpacked::TooBigToTrust(unpacker)),
+    }
 }
 
-struct Unpacker<'a> {
+pub(super) struct Unpacker<'a> {
     extract: &'a Extract,
     staged: Staged,
     /// As in tar, a later entry of one name replaces the earlier.
     items: BTreeMap<AbsolutePath, (Shape, Option<PathBuf>)>,
     matched: Vec<bool>,
+    /// How many of the archive's it has taken.
+    entries: usize,
 }
 
-impl Unpacker<'_> {
+impl<'a> Unpacker<'a> {
+    pub fn new(extract: &'a Extract, near: &Path) -> Result<Self> {
+        Ok(Self {
+            extract,
+            staged: Staged::new(near)?,
+            items: BTreeMap::new(),
+            matched: vec![false; extract.include.len()],
+            entries: 0,
+        })
+    }
+
     fn add(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {

@@ -7,6 +7,7 @@ mod compression;
 pub mod fuzzing;
 mod hashing;
 pub mod lock;
+mod ranges;
 mod staging;
 mod transfer;
 
@@ -29,9 +30,9 @@ use crate::config::assets::{Download, Extract};
 use crate::config::values::{AbsolutePath, Digest, Mode};
 use crate::host::fs::{self, At};
 use crate::source::Sources;
-use archive::{Trust, Unpacked};
+use archive::{Trust, Unpacked, Unpacker};
 use hashing::Hashing;
-use transfer::{Blocking, Stop, Transfer};
+use transfer::{Blocking, CacheCopy, Stop, Transfer};
 
 const CONCURRENT_DOWNLOADS: usize = 8;
 /// The most that one download may hold, packed or unpacked.
@@ -95,11 +96,17 @@ impl Fetcher {
         near: &Path,
     ) -> Result<Staged> {
         let mut trust = Trust::unverified(request.download.size);
+        let mut begun = None;
         loop {
-            let unpack = |content: &mut dyn Read| archive::unpack(content, extract, near, trust);
+            let unpack = |content: &mut dyn Read| {
+                let unpacker = begun
+                    .take()
+                    .map_or_else(|| Unpacker::new(extract, near), Ok);
+                archive::unpack(content, unpacker?, trust)
+            };
             match self.fetch(request, unpack).await? {
                 Unpacked::Staged(staged) => return block_in_place(|| staged.sealed()),
-                Unpacked::TooBigToTrust => trust = Trust::Verified,
+                Unpacked::TooBigToTrust(part) => (begun, trust) = (Some(part), Trust::Verified),
             }
         }
     }
@@ -154,8 +161,9 @@ impl Fetcher {
         let entry = self.cache.entry(&download.digest)?;
         let mut transfer = Transfer::new(name, download, &self.sources, self.idle);
         loop {
-            let (copy, copy_path) = self.cache.begin(&download.digest)?;
-            let mut stream = Blocking::new(&mut transfer, copy, &entry);
+            let (file, copy_path) = self.cache.begin(&download.digest)?;
+            let (file, name) = (Arc::new(file), entry.clone());
+            let mut stream = Blocking::new(&mut transfer, CacheCopy { file, name });
             let mut content = Hashing::new(&mut stream, &download.digest);
             // An error from `consume` counts only once the bytes are known to be the right ones.
             let outcome = consume(&mut content);

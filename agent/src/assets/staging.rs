@@ -14,7 +14,7 @@ use super::hashing::{BUFFER, Fingerprint};
 use crate::config::values::{AbsolutePath, Mode};
 use crate::host::fs::{self, At, Attributes};
 
-const WRITEBACK_STEP: usize = 4 << 20;
+const WRITEBACK_STEP: usize = 2 << 20;
 
 /// What one path is to hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -91,6 +91,10 @@ impl Staged {
                 .read(&mut self.buffer)
                 .context("the data is damaged")?;
             if count == 0 {
+                // Small files are better left to one flush of them all.
+                if unwritten >= BUFFER {
+                    fs::start_writeback(&file);
+                }
                 return Ok(path);
             }
             observe(&self.buffer[..count]);

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::Path;
-use std::time::Duration;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use bytes::{Buf, Bytes};
@@ -12,13 +14,14 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use reqwest::StatusCode;
 
 use super::BYTE_LIMIT;
+use super::ranges::{self, Origin, Pace, Ranges};
 use crate::config::assets::Download;
 use crate::config::values::Digest;
 use crate::host::fs::At;
 use crate::logging::BARS;
 use crate::source::http::Refused;
 use crate::source::retry::{Backoff, Fault};
-use crate::source::{Body, Sources};
+use crate::source::{Body, Location, Part, Sources};
 
 /// With no untried mirror to turn to, a silent one is given this many times as long.
 const LAST_RESORT_PATIENCE: u32 = 3;
@@ -38,6 +41,20 @@ enum Standing {
     Rejected(String),
 }
 
+/// The cache's copy of one pass over the bytes.
+pub(super) struct CacheCopy {
+    pub file: Arc<File>,
+    /// For messages.
+    pub name: PathBuf,
+}
+
+/// A pass that has more connections than one.
+struct Split {
+    ranges: Ranges,
+    mirror: usize,
+    size: u64,
+}
+
 pub(super) struct Transfer<'a> {
     name: &'a str,
     download: &'a Download,
@@ -54,6 +71,10 @@ pub(super) struct Transfer<'a> {
     contributors: BTreeSet<usize>,
     /// Cleared once a mix of mirrors gave a wrong hash, since the culprit is then unknown.
     may_mix: bool,
+    pace: Pace,
+    split: Option<Split>,
+    /// Cleared once ranges gave a wrong hash, since a proxy may get only those wrong.
+    may_split: bool,
     backoff: Backoff,
     retry_after: Option<Duration>,
     bar: ProgressBar,
@@ -83,6 +104,9 @@ impl<'a> Transfer<'a> {
             furthest: 0,
             contributors: BTreeSet::new(),
             may_mix: true,
+            pace: Pace::default(),
+            split: None,
+            may_split: true,
             backoff: Backoff::new(sources.deadline),
             retry_after: None,
             bar: BARS.add(bar),
@@ -91,6 +115,7 @@ impl<'a> Transfer<'a> {
 
     pub fn start_over(&mut self) {
         self.body = None;
+        self.split = None;
         self.offset = 0;
         self.contributors.clear();
     }
@@ -103,6 +128,9 @@ impl<'a> Transfer<'a> {
                 self.name
             );
             self.may_mix = false;
+        } else if self.split.is_some() {
+            log::warn!("{}: its ranges gave a wrong hash", self.name);
+            self.may_split = false;
         } else {
             let expected = self.download.digest;
             self.fail(Fault::permanent(anyhow!(
@@ -118,11 +146,11 @@ impl<'a> Transfer<'a> {
     }
 
     /// The next bytes, or `None` at the end.
-    async fn next(&mut self) -> Result<Option<Bytes>, Stop> {
+    async fn next(&mut self, copy: &CacheCopy) -> Result<Option<Bytes>, Stop> {
         let deadline = self.sources.deadline;
         let next = deadline.bound("downloading", async {
             loop {
-                match self.step().await {
+                match self.step(copy).await {
                     Ok(chunk) => return Ok(chunk),
                     Err(Setback::Stop(stop)) => return Err(stop),
                     Err(Setback::Fault(fault)) => self.fail(fault),
@@ -137,13 +165,25 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    async fn step(&mut self) -> Result<Option<Bytes>, Setback> {
+    async fn step(&mut self, copy: &CacheCopy) -> Result<Option<Bytes>, Setback> {
         loop {
+            if let Some(split) = &mut self.split {
+                if self.offset == split.size {
+                    return Ok(None);
+                }
+                let (mirror, stored) = (split.mirror, split.ranges.read(self.offset).await);
+                if let Some(chunk) = stored.at("read", &copy.name).map_err(Stop::GiveUp)? {
+                    self.body = None;
+                    self.advance(chunk.len() as u64, mirror);
+                    return Ok(Some(chunk));
+                }
+            }
             let Some((body, position)) = &mut self.body else {
                 self.choose_mirror().await?;
                 self.open().await?;
                 continue;
             };
+            let asked = Instant::now();
             let Some(mut chunk) = body.chunk().await? else {
                 let expected = self.download.size.or(body.size).unwrap_or(self.offset);
                 return match *position < expected {
@@ -153,6 +193,9 @@ impl<'a> Transfer<'a> {
                     false => Ok(None),
                 };
             };
+            self.pace.waited += asked.elapsed();
+            self.pace.bytes += chunk.len() as u64;
+            let size = body.size;
             // A server that ignores ranges sends again what we have.
             let known = self
                 .offset
@@ -165,16 +208,55 @@ impl<'a> Transfer<'a> {
                 return Err(Stop::StartOver.into());
             }
             chunk.advance(known as usize);
+            if let Some(end) = (self.split.as_mut()).and_then(|split| split.ranges.next_start())
+                && self.offset + chunk.len() as u64 >= end
+            {
+                chunk.truncate((end - self.offset) as usize);
+                self.body = None;
+            }
             if !chunk.is_empty() {
-                self.advance(chunk.len() as u64);
+                let copied = copy.file.write_all_at(&chunk, self.offset);
+                copied.at("write", &copy.name).map_err(Stop::GiveUp)?;
+                self.advance(chunk.len() as u64, self.current);
+                self.split = self.split.take().or_else(|| self.divide(size?, copy));
                 return Ok(Some(chunk));
             }
         }
     }
 
-    fn advance(&mut self, count: u64) {
+    /// Opens more connections, if the network is what the transfer waits for.
+    fn divide(&self, size: u64, copy: &CacheCopy) -> Option<Split> {
+        let location = &self.download.mirrors[self.current];
+        let has_ranges = matches!(location, Location::Http(_) | Location::Object(_));
+        let parts = ranges::divide(self.offset..size, self.pace);
+        if !self.may_split || !has_ranges || parts.is_empty() {
+            return None;
+        }
+        log::debug!("{}: asking for {} more ranges", self.name, parts.len());
+        let origin = Origin {
+            sources: self.sources.clone(),
+            location: location.clone(),
+            size,
+            idle: self.patience(),
+        };
+        Some(Split {
+            ranges: Ranges::start(&origin, parts, copy.file.clone()),
+            mirror: self.current,
+            size,
+        })
+    }
+
+    fn patience(&self) -> Duration {
+        let is_untried = |standing: &Standing| matches!(standing, Standing::Untried);
+        match self.standings.iter().any(is_untried) {
+            true => self.idle,
+            false => self.idle * LAST_RESORT_PATIENCE,
+        }
+    }
+
+    fn advance(&mut self, count: u64, mirror: usize) {
         self.offset += count;
-        self.contributors.insert(self.current);
+        self.contributors.insert(mirror);
         self.bar.set_position(self.offset);
         if self.offset > self.furthest {
             self.furthest = self.offset;
@@ -208,19 +290,11 @@ impl<'a> Transfer<'a> {
         if matches!(self.standings[self.current], Standing::Untried) {
             self.standings[self.current] = Standing::Tried;
         }
-        let idle = match self
-            .standings
-            .iter()
-            .any(|s| matches!(s, Standing::Untried))
-        {
-            true => self.idle,
-            false => self.idle * LAST_RESORT_PATIENCE,
-        };
         let location = &self.download.mirrors[self.current];
         log::debug!("{}: asking {location} from byte {}", self.name, self.offset);
         let body = match self
             .sources
-            .open(location, crate::source::Part::From(self.offset), idle)
+            .open(location, Part::From(self.offset), self.patience())
             .await
         {
             Err(Fault::Permanent(cause)) if self.offset > 0 && is_bad_range(&cause) => {
@@ -245,6 +319,7 @@ impl<'a> Transfer<'a> {
         }
         let start = body.start;
         self.body = Some((body, start));
+        self.pace = Pace::default();
         Ok(())
     }
 
@@ -306,11 +381,10 @@ impl From<Stop> for Setback {
     }
 }
 
-/// A transfer as a `Read`, for the decompressors. It also writes the cache's copy.
+/// A transfer as a `Read`, for the decompressors.
 pub(super) struct Blocking<'a, 'b> {
     transfer: &'a mut Transfer<'b>,
-    copy: File,
-    copy_name: &'a Path,
+    copy: CacheCopy,
     /// `None` after the end.
     chunk: Option<Bytes>,
     /// Why reading failed, kept aside because the readers above would blur it.
@@ -318,22 +392,19 @@ pub(super) struct Blocking<'a, 'b> {
 }
 
 impl<'a, 'b> Blocking<'a, 'b> {
-    pub fn new(transfer: &'a mut Transfer<'b>, copy: File, copy_name: &'a Path) -> Self {
+    pub fn new(transfer: &'a mut Transfer<'b>, copy: CacheCopy) -> Self {
         Self {
             transfer,
             copy,
-            copy_name,
             chunk: Some(Bytes::new()),
             stop: None,
         }
     }
 
     fn refill(&mut self) -> Result<(), Stop> {
-        self.chunk = tokio::runtime::Handle::current().block_on(self.transfer.next())?;
-        let copied = self
-            .copy
-            .write_all(self.chunk.as_deref().unwrap_or_default());
-        copied.at("write", self.copy_name).map_err(Stop::GiveUp)
+        let next = self.transfer.next(&self.copy);
+        self.chunk = tokio::runtime::Handle::current().block_on(next)?;
+        Ok(())
     }
 }
 

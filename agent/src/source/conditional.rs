@@ -11,6 +11,8 @@ use super::{Location, http};
 #[derive(Clone, Copy)]
 pub enum Part<'a> {
     From(u64),
+    /// From the first offset, up to but not including the second.
+    Between(u64, u64),
     /// All of them, or else the error [`NotModified`].
     Unless(&'a Validator),
 }
@@ -23,6 +25,7 @@ impl Part<'_> {
         match self {
             Self::From(0) => None,
             Self::From(offset) => Some(("range", format!("bytes={offset}-"))),
+            Self::Between(start, end) => Some(("range", format!("bytes={start}-{}", end - 1))),
             Self::Unless(Validator::Tag(tag)) => Some(("if-none-match", tag.clone())),
             Self::Unless(Validator::Date(date)) => Some(("if-modified-since", date.clone())),
         }

@@ -1,6 +1,8 @@
 //! What a test server answers, and how badly.
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::server::Request;
@@ -15,7 +17,7 @@ pub struct Reply {
     delivery: Delivery,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Delivery {
     Whole,
     Never,
@@ -23,6 +25,8 @@ enum Delivery {
     StalledAfter(usize),
     /// In this many pieces, with a pause after each.
     Trickled(usize, Duration),
+    /// Byte by byte until the flag is set, and then the rest.
+    DrippedUntil(Arc<AtomicBool>),
 }
 
 impl Reply {
@@ -77,6 +81,10 @@ impl Reply {
         self.delivered(Delivery::Trickled(pieces, pause))
     }
 
+    pub fn dripped_until(self, flag: &Arc<AtomicBool>) -> Self {
+        self.delivered(Delivery::DrippedUntil(flag.clone()))
+    }
+
     fn delivered(self, delivery: Delivery) -> Self {
         Self { delivery, ..self }
     }
@@ -89,8 +97,8 @@ impl Reply {
         if let Delivery::Never = self.delivery {
             return wait_for_hangup(stream);
         }
-        if let Some(start) = request.range_start().filter(|_| self.honours_ranges) {
-            self = self.starting_at(start);
+        if let Some((start, last)) = request.range().filter(|_| self.honours_ranges) {
+            self = self.ranged(start, last);
         }
         let mut head = format!("HTTP/1.1 {} \r\nConnection: close\r\n", self.status);
         if self.tells_length {
@@ -108,6 +116,14 @@ impl Reply {
                 stream.write_all(&self.body[..bytes])?;
                 wait_for_hangup(stream)
             }
+            Delivery::DrippedUntil(flag) => {
+                let mut rest = &self.body[..];
+                while !flag.load(Ordering::Relaxed) {
+                    stream.write_all(rest.split_off(..1).unwrap_or_default())?;
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                stream.write_all(rest)
+            }
             Delivery::Trickled(pieces, pause) => {
                 for piece in self.body.chunks(self.body.len().div_ceil(pieces)) {
                     stream.write_all(piece)?;
@@ -118,14 +134,15 @@ impl Reply {
         }
     }
 
-    /// The answer to `Range: bytes=START-`, by RFC 9110.
-    fn starting_at(mut self, start: usize) -> Self {
+    /// The answer to `Range: bytes=START-[LAST]`, by RFC 9110.
+    fn ranged(mut self, start: usize, last: Option<usize>) -> Self {
         let total = self.body.len();
         if start >= total {
             return Self::status(416).header("Content-Range", format!("bytes */{total}"));
         }
-        (self.status, self.body) = (206, self.body.split_off(start));
-        let range = format!("bytes {start}-{}/{total}", total - 1);
+        let last = last.unwrap_or(total).min(total - 1);
+        (self.status, self.body) = (206, self.body[start..=last].to_vec());
+        let range = format!("bytes {start}-{last}/{total}");
         self.header("Content-Range", range)
     }
 }

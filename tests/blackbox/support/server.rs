@@ -32,8 +32,14 @@ impl Request {
     }
 
     pub fn range_start(&self) -> Option<usize> {
+        Some(self.range()?.0)
+    }
+
+    /// The first byte that it asks for, and the last if it names one.
+    pub fn range(&self) -> Option<(usize, Option<usize>)> {
         let range = self.header("range")?.strip_prefix("bytes=")?;
-        range.strip_suffix('-')?.parse().ok()
+        let (first, last) = range.split_once('-')?;
+        Some((first.parse().ok()?, last.parse().ok()))
     }
 
     fn read(stream: impl Read) -> Option<Self> {
