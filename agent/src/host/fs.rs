@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
@@ -224,11 +225,12 @@ pub fn flush_folders(folders: BTreeSet<PathBuf>) -> Result<()> {
     flush.finish()
 }
 
-/// Flushes a few files one by one, and many by their filesystems.
+/// Flushes a few files each by itself, and many by their filesystems.
 struct Flush {
     each: bool,
     devices: HashSet<u64>,
-    filesystems: Vec<(File, PathBuf)>,
+    /// Every file, or one on each filesystem.
+    files: Vec<(File, PathBuf)>,
 }
 
 impl Flush {
@@ -236,25 +238,36 @@ impl Flush {
         Self {
             each: count <= FEW,
             devices: HashSet::new(),
-            filesystems: Vec::new(),
+            files: Vec::new(),
         }
     }
 
     fn add(&mut self, file: File, path: &Path) -> Result<()> {
-        if self.each {
-            return file.sync_all().at("flush", path);
-        }
-        if (self.devices).insert(file.metadata().at("look at", path)?.dev()) {
-            self.filesystems.push((file, path.to_owned()));
+        if self.each || (self.devices).insert(file.metadata().at("look at", path)?.dev()) {
+            self.files.push((file, path.to_owned()));
         }
         Ok(())
     }
 
+    /// Side by side, so that they share the disk's round trips and the filesystem's commit.
     fn finish(self) -> Result<()> {
-        (self.filesystems.iter()).try_for_each(|(file, path)| {
-            nix::unistd::syncfs(file)
-                .map_err(Into::into)
-                .at("flush", path)
+        let flush = |(file, path): &(File, PathBuf)| match self.each {
+            true => file.sync_all().at("flush", path),
+            false => (nix::unistd::syncfs(file).map_err(Into::into)).at("flush", path),
+        };
+        let Some((first, others)) = self.files.split_first() else {
+            return Ok(());
+        };
+        thread::scope(|scope| {
+            let start = |file| thread::Builder::new().spawn_scoped(scope, move || flush(file));
+            let threads = Vec::from_iter(others.iter().map(|file| (file, start(file))));
+            flush(first)?;
+            threads
+                .into_iter()
+                .try_for_each(|(file, thread)| match thread {
+                    Ok(thread) => thread.join().expect("a flush does not panic"),
+                    Err(_) => flush(file),
+                })
         })
     }
 }
