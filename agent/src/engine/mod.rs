@@ -7,6 +7,7 @@ mod kinds;
 pub mod ledger;
 mod plan;
 mod prune;
+mod reload;
 pub mod report;
 mod run;
 mod state;

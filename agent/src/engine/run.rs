@@ -1,13 +1,13 @@
 //! What the steps of one run share: the tree, the state, the downloads and systemd.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use tokio::sync::OnceCell;
 
 use super::ledger::Ledger;
+use super::reload::Unread;
 use super::state::{Debt, Detail, Event, Record};
 use super::{Engine, Options};
 use crate::assets::{Cache, Fetcher};
@@ -38,8 +38,7 @@ pub struct Run {
     /// The units that have, or had until now, each resource as an input.
     watchers: HashMap<ResourceId, BTreeSet<UnitName>>,
     systemd: OnceCell<Systemd>,
-    /// Whether unit files have changed since systemd last read them.
-    unit_files_changed: AtomicBool,
+    unread: Mutex<Unread>,
     reload_turn: tokio::sync::Mutex<()>,
     warnings: Mutex<Vec<String>>,
 }
@@ -81,7 +80,7 @@ impl Run {
             tree_turn: Mutex::default(),
             package_turn: Default::default(),
             systemd: OnceCell::new(),
-            unit_files_changed: AtomicBool::new(reload_owed),
+            unread: Mutex::new(reload_owed.then(Unread::everything).unwrap_or_default()),
             reload_turn: Default::default(),
             warnings: Mutex::default(),
         })
@@ -156,17 +155,33 @@ impl Run {
         .await
     }
 
-    pub fn note_unit_files_changed(&self) {
-        self.unit_files_changed.store(true, Ordering::SeqCst);
+    /// The changes to unit files that systemd has not read.
+    pub fn unread(&self) -> MutexGuard<'_, Unread> {
+        self.unread.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// systemd, once it has read every unit file written so far. Units share one reload.
     pub async fn reloaded_systemd(&self) -> Result<&Systemd> {
         let systemd = self.systemd().await?;
         let _turn = self.reload_turn.lock().await;
-        if self.unit_files_changed.swap(false, Ordering::SeqCst) {
-            (systemd.reload().await).inspect_err(|_| self.note_unit_files_changed())?;
+        self.reload(systemd).await.map(|()| systemd)
+    }
+
+    /// Like [`Self::reloaded_systemd`], but only as far as a job can tell the difference.
+    pub async fn ready_systemd(&self) -> Result<&Systemd> {
+        let systemd = self.systemd().await?;
+        let _turn = self.reload_turn.lock().await;
+        let unread = self.unread().take();
+        if unread.needs_reload(systemd).await {
+            self.reload(systemd).await?;
         }
         Ok(systemd)
+    }
+
+    async fn reload(&self, systemd: &Systemd) -> Result<()> {
+        if std::mem::take(&mut *self.unread()).anything {
+            (systemd.reload().await).inspect_err(|_| *self.unread() = Unread::everything())?;
+        }
+        Ok(())
     }
 }

@@ -9,6 +9,7 @@ use std::sync::PoisonError;
 use anyhow::{Result, bail};
 
 use super::kinds::immutable;
+use super::reload::Unread;
 use super::run::Run;
 use super::state::{Detail, Event, Holding, Original};
 use crate::assets::Fingerprint;
@@ -125,8 +126,12 @@ pub fn place(run: &Run, placings: &[Placing], mut events: Vec<Event>) -> Result<
     announce(run, placings, &reals, &mut events)?;
     run.ledger.commit(events)?;
     let outcome = carry_out(placings, &reals);
-    if reloads {
-        run.note_unit_files_changed();
+    for placing in placings.iter().filter(|_| reloads) {
+        match placing.what {
+            _ if !concerns_systemd(run, [placing.path].into_iter()) => {}
+            What::Nothing => *run.unread() = Unread::everything(),
+            _ => run.unread().note(placing.path),
+        }
     }
     outcome
 }
@@ -306,7 +311,7 @@ pub fn release(
         anyhow::Ok(())
     });
     if reloads {
-        run.note_unit_files_changed();
+        *run.unread() = Unread::everything();
     }
     fs::flush_folders(touched)?;
     run.ledger.commit(released)?;

@@ -26,6 +26,11 @@ const DEADLOCK_CHECK: Duration = Duration::from_millis(500);
 /// A service that does not announce readiness gets this long to show that it cannot run.
 const SETTLING: Duration = Duration::from_millis(250);
 
+type Text = String;
+type Path = OwnedObjectPath;
+/// A unit in a listing. It starts with its name, description, load state, active state and substate.
+type UnitRow = (Text, Text, Text, Text, Text, Text, Path, u32, Text, Path);
+
 pub struct Systemd {
     bus: Connection,
     /// The path and result of every job that ends.
@@ -181,12 +186,9 @@ impl Systemd {
 
     /// The state of each unit, as `systemctl list-units` shows it, from one call.
     pub async fn states(&self, units: &[&str]) -> Result<Vec<UnitState>> {
-        type Text = String;
-        type Path = OwnedObjectPath;
-        type Row = (Text, Text, Text, Text, Text, Text, Path, u32, Text, Path);
         let reply = self.manager("ListUnitsByNames", &units).await?;
-        let rows: Vec<Row> = reply.body().deserialize()?;
-        let state = |(name, _, _, active, detail, _, _, _, job, _): Row| {
+        let rows: Vec<UnitRow> = reply.body().deserialize()?;
+        let state = |(name, _, _, active, detail, _, _, _, job, _): UnitRow| {
             let (activity, detail) = match Activity::named(&active) {
                 Activity::Inactive if job == "start" => (Activity::Changing, "its start is queued"),
                 activity => (activity, &*detail),
@@ -199,6 +201,29 @@ impl Systemd {
             }
         };
         Ok(rows.into_iter().map(state).collect())
+    }
+
+    /// Whether it holds what it once read of any of these units. Asking loads none.
+    pub async fn has_loaded_any(&self, units: &[&str]) -> Result<bool> {
+        let any_state: &[&str] = &[];
+        let reply = (self.manager("ListUnitsByPatterns", &(any_state, units))).await?;
+        let rows: Vec<UnitRow> = reply.body().deserialize()?;
+        Ok(rows.iter().any(|(_, _, load, ..)| load != "not-found"))
+    }
+
+    /// The files that the unit is loaded from. There are none unless it is well loaded, under this
+    /// very name, and up to date.
+    pub async fn files_of(&self, unit: &str) -> Result<BTreeSet<String>> {
+        let properties = self.properties(&self.path_of(unit).await?).await?;
+        let text = |name| properties.get::<String>(name);
+        if text("Id")? != unit
+            || text("LoadState")? != "loaded"
+            || properties.get("NeedDaemonReload")?
+        {
+            return Ok(BTreeSet::new());
+        }
+        let dropins = properties.get::<Vec<String>>("DropInPaths")?;
+        Ok(dropins.into_iter().chain([text("FragmentPath")?]).collect())
     }
 
     /// When the unit last began to start, and when it was up, in the time since the kernel started.

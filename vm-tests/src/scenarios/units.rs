@@ -140,8 +140,8 @@ fn app(lab: &Lab, versions: [u32; 5]) -> Result<Value> {
             "install": {"path": INPUTS[0], "mode": "0755"},
         }],
         "files": [{"path": INPUTS[3], "content": environment}, {"path": INPUTS[4], "content": config}],
-        // Changes every time, so that every run reloads systemd.
-        "units": [app, {"name": "idle.service", "content": format!("# {versions:?}\n[Service]\nExecStart=true\n")}],
+        // Loaded, and changed every time, so that every run reloads systemd before its restarts.
+        "units": [app, {"name": "idle.service", "content": format!("# {versions:?}\n[Service]\nExecStart=sleep infinity\n"), "running": true}],
     }))
 }
 

@@ -222,7 +222,7 @@ pub async fn check(run: &Run, unit: &Unit, check: &Command, staged: Option<PathB
 pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcome> {
     block_in_place(|| link(run, resource, unit))?;
     if run.root.is_live() {
-        run.reloaded_systemd().await?;
+        run.ready_systemd().await?;
     }
     let Some((job, status)) = job(run, resource, unit, false).await? else {
         return Ok(Outcome::Done);
