@@ -1,6 +1,6 @@
 //! The discovery loops: publish this node, exchange records, and save what changes.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -74,6 +74,7 @@ async fn exchange(node: &Node, converge: &Notify) {
         if !now.is_empty() && now != addresses {
             log::info!("this machine's addresses are now {now:?}");
             addresses = now;
+            discovery.keyring.discard();
             converge.notify_one();
         }
         if !addresses.is_empty() {
@@ -103,12 +104,26 @@ async fn exchange(node: &Node, converge: &Notify) {
             .mul_f64(if is_content { 1.5 } else { 1.0 });
         let is_eager = round < EAGER_ROUNDS.into() && !discovery.hears_everyone();
         // A little jitter keeps a fleet that booted together from asking together.
-        sleep(if is_eager {
+        let pause = if is_eager {
             EAGER_PAUSE.min(interval)
         } else {
             interval.mul_f64(0.8 + 0.2 * fastrand::f64())
-        })
-        .await;
+        };
+        _ = timeout(pause, until_member_moves(node, &addresses)).await;
+    }
+}
+
+/// A member tells of a new address at once, since every node waits for that. A worker's is no news.
+async fn until_member_moves(node: &Node, addresses: &[IpAddr]) {
+    if node.discovery.member.is_none() {
+        return std::future::pending().await;
+    }
+    loop {
+        sleep(EAGER_PAUSE).await;
+        let now = node.addresses();
+        if !now.is_empty() && now != addresses {
+            return;
+        }
     }
 }
 

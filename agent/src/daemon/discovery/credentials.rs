@@ -80,6 +80,11 @@ impl Keyring {
         }
     }
 
+    /// Starts afresh, and so without the open connections, which a change of address leaves silent.
+    pub fn discard(&self) {
+        self.current.lock().expect("no holder panics").take();
+    }
+
     fn issue(&self, issued: SystemTime) -> Result<Credentials> {
         let to_sidecars = tls::client_builder()
             .dangerous()

@@ -1,9 +1,11 @@
 //! Whom a sidecar asks, and when.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 
 use anyhow::Result;
-use futures_util::future::{join, join_all};
+use futures_util::future::{join_all, join3, maybe_done};
+use tokio::time::timeout;
 
 use super::{Discovery, Exchange};
 use crate::clients::sidecar::{ROSTER, Request, hints, seeds};
@@ -29,12 +31,12 @@ impl Discovery {
             Ok(to)
         };
 
-        // One sidecar is enough for a worker, unless it may be cut off from the others.
-        if let Some(to) = *favourite
-            && self.member.is_none()
-            && self.hears_everyone()
-            && ask(to).await.is_ok()
-        {
+        // One sidecar is enough for a worker, unless it may be cut off from the others. One that is
+        // slow may have moved, and then the others know where to.
+        let trusted = favourite.filter(|_| self.member.is_none() && self.hears_everyone());
+        let mut first = pin!(maybe_done(join_all(trusted.map(&ask))));
+        _ = timeout(request.timeout / 4, first.as_mut()).await;
+        if (first.as_mut().output_mut()).is_some_and(|outcomes| matches!(outcomes[..], [Ok(_)])) {
             return Ok(());
         }
         let mut known = self.sidecars();
@@ -42,13 +44,16 @@ impl Discovery {
             let at = |address: &_| SocketAddr::new(*address, self.settings.port);
             known.extend(self.state().hints.iter().map(at));
         }
-        let (direct, seeded) = join(
-            join_all(known.iter().map(|to| ask(*to))),
+        let others = known.iter().filter(|to| trusted != Some(**to));
+        let ((), direct, seeded) = join3(
+            first.as_mut(),
+            join_all(others.map(|to| ask(*to))),
             seeds::ask_all(&self.settings, &known, &ask),
         )
         .await;
 
-        let outcomes: Vec<_> = direct.into_iter().chain(seeded).collect();
+        let first = first.take_output().into_iter().flatten();
+        let outcomes: Vec<_> = first.chain(direct).chain(seeded).collect();
         let answered: Vec<_> = outcomes.iter().flatten().copied().collect();
         *favourite = fastrand::choice(answered);
         match outcomes.into_iter().find_map(Result::err) {

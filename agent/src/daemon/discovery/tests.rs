@@ -164,6 +164,30 @@ async fn a_worker_learns_every_member_and_each_move_from_one_seed() {
 }
 
 #[tokio::test]
+async fn a_worker_hears_from_the_others_while_its_favourite_is_still_silent() {
+    let cluster = Cluster::new();
+    let (_a, seed) = cluster.serving().await;
+    let (b, mut worker) = (
+        cluster.node(Some("b"), &[seed]),
+        cluster.node(None, &[seed]),
+    );
+    Arc::get_mut(&mut worker).unwrap().settings.timeout = Span::seconds(12);
+    b.publish(at(2)).unwrap();
+    b.round(&mut None).await.unwrap();
+    worker.round(&mut None).await.unwrap();
+    b.publish(at(3)).unwrap();
+    b.round(&mut None).await.unwrap();
+
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (mut favourite, mut news) = (silent.local_addr().ok(), worker.addresses.subscribe());
+    tokio::select! {
+        biased;
+        _ = worker.round(&mut favourite) => panic!("it waited for the silent one"),
+        _ = news.changed() => assert_eq!(news.borrow()["b"], at(3).addresses),
+    }
+}
+
+#[tokio::test]
 async fn a_worker_may_read_the_roster_and_nothing_else() {
     let cluster = Cluster::new();
     let ((_a, seed), worker) = (cluster.serving().await, cluster.node(None, &[]));
