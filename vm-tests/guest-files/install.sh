@@ -1,15 +1,17 @@
 #!/bin/sh
 # What an operator would write in nodeboot's place, and so the peer in `cargo lab bench`.
-# Usage: install.sh ROOT, with lines of "NAME URL SHA256" in ROOT.assets.
+# Usage: install.sh LIST [ROOT], with lines of "NAME URL SHA256" in LIST.
 set -eu
-root=$1
+list=$1
+root=${2:-}
 cache=$root/var/cache/bootstrap
 mkdir -p "$cache" "$root/usr/local/bin" "$root/usr/local/sbin" "$root/opt/cni/bin"
 
 while read -r name url sha256; do
     case $name in
-    kubelet) file=$root/usr/local/bin/kubelet ;;
+    kubelet | kubeadm) file=$root/usr/local/bin/$name ;;
     runc) file=$root/usr/local/sbin/runc ;;
+    *.image) file=$cache/$name ;;
     *) file=$cache/$name.tar.gz ;;
     esac
     if [ -e "$file" ] && echo "$sha256  $file" | sha256sum --check --status; then
@@ -23,5 +25,5 @@ while read -r name url sha256; do
     *) chmod 755 "$file.new" ;;
     esac
     mv "$file.new" "$file"
-done <"$root.assets"
-sync --file-system "$root"
+done <"$list"
+sync --file-system "$root/"

@@ -8,6 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 
+use crate::bench::{self, BENCHES};
 use crate::cache::Cache;
 use crate::guest::{self, container};
 use crate::host::run_dir::RunDir;
@@ -56,8 +57,11 @@ enum Command {
         #[arg(long)]
         keep: bool,
     },
-    /// Time nodeboot beside a shell script that does the same
-    Bench,
+    /// Time nodeboot beside a shell script and kubeadm: in every bench, or in those named
+    Bench {
+        #[arg(value_name = "BENCH", value_parser = BENCHES.map(|(name, _)| name))]
+        names: Vec<String>,
+    },
     /// Compare what nodeboot makes of each kOps case in DIR with what nodeup made of it
     Kops { dir: PathBuf },
     /// Open a shell, or run a command, in a guest that --keep left up
@@ -137,7 +141,7 @@ fn run(cli: Cli) -> Result<bool> {
         }
         Command::Demo { keep } => supervisor(home, cli.binary, keep)?
             .run(&["demo", if keep { "always" } else { "never" }]),
-        Command::Bench => supervisor(home, cli.binary, false)?.run(&["bench", "never"]),
+        Command::Bench { names } => bench(&supervisor(home, cli.binary, false)?, &names),
         Command::Kops { dir } => {
             let binary = binary_under_test(cli.binary)?;
             requirements::become_root(Some(&binary))?;
@@ -232,6 +236,18 @@ fn test(supervisor: &Supervisor, scenarios: &[&Scenario], keep: bool) -> Result<
     Ok(failed.is_empty())
 }
 
+fn bench(supervisor: &Supervisor, names: &[String]) -> Result<bool> {
+    println!("On {}", bench::hardware()?);
+    let mut all_ran = true;
+    for (name, _) in BENCHES {
+        if names.is_empty() || names.iter().any(|named| named == name) {
+            println!("\nbench {name}");
+            all_ran &= supervisor.run(&[&format!("bench-{name}"), "never"])?;
+        }
+    }
+    Ok(all_ran)
+}
+
 /// Runs one story, inside its sandbox.
 fn tell(home: &Path, binary: &Path, run: &Path, name: &str, keep: Keep) -> Result<bool> {
     let story = scenarios::story(name)?;
@@ -239,7 +255,7 @@ fn tell(home: &Path, binary: &Path, run: &Path, name: &str, keep: Keep) -> Resul
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     let cache = Cache::open(&home.join("cache"))?;
     sandbox::isolate()?;
-    let lab = Lab::new(RunDir::open(run)?, cache, binary)?;
+    let lab = Lab::new(home, RunDir::open(run)?, cache, binary)?;
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| story(&lab)))
         .unwrap_or_else(|_| Err(anyhow::anyhow!("the scenario panicked")));
     if let Err(error) = &result {

@@ -9,7 +9,10 @@ use crate::lab::Lab;
 use crate::payload::{Containerd, Image, KUBERNETES, REGISTRY};
 use crate::wait::in_parallel;
 
-const TOKEN: &str = "labtok.0123456789abcdef";
+pub const TOKEN: &str = "labtok.0123456789abcdef";
+/// What further members fetch the cluster's keys with, after `kubeadm init --upload-certs`.
+pub const CERTIFICATE_KEY: &str =
+    "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
 
 /// How a worker comes to trust the cluster.
 #[derive(Clone, Copy)]
@@ -22,7 +25,7 @@ pub struct ControlPlane {
     pub guest: Guest,
     pub kubectl: Kubectl,
     ca_certificate: String,
-    ca_sha256: String,
+    pub ca_sha256: String,
 }
 
 impl ControlPlane {
@@ -49,30 +52,9 @@ impl ControlPlane {
             &lab.payload.cni_plugins()?.join("loopback"),
             "/opt/cni/bin/loopback",
         )?;
-        for (path, content) in [
-            (
-                "/etc/containerd/config.toml",
-                include_str!("../guest-files/kubeadm/containerd.toml"),
-            ),
-            (
-                "/etc/cni/net.d/10-loopback.conflist",
-                include_str!("../guest-files/kubeadm/loopback.conflist"),
-            ),
-            (
-                "/etc/systemd/system/containerd.service",
-                include_str!("../guest-files/kubeadm/containerd.service"),
-            ),
-            (
-                "/etc/systemd/system/etcd.service",
-                include_str!("../guest-files/kubeadm/etcd.service"),
-            ),
-            (
-                "/etc/systemd/system/kubelet.service",
-                include_str!("../guest-files/kubeadm/kubelet.service"),
-            ),
-        ] {
-            guest.write(path, content)?;
-        }
+        write_node_files(&guest)?;
+        let etcd = include_str!("../guest-files/kubeadm/etcd.service");
+        guest.write("/etc/systemd/system/etcd.service", etcd)?;
         guest.run("systemctl enable containerd etcd kubelet; systemctl start containerd etcd")?;
         in_parallel(images(), |image| {
             guest.run_with_file(
@@ -81,15 +63,19 @@ impl ControlPlane {
             )
         })?;
 
-        guest.write("/root/kubeadm.yaml", kubeadm_config(&guest))?;
+        // With one of each there is nobody to elect, and on a busy host a late renewal is fatal.
+        let unelected = json!({"extraArgs": [{"name": "leader-elect", "value": "false"}]});
+        let cluster = json!({
+            "etcd": {"external": {"endpoints": ["http://127.0.0.1:2379"]}},
+            "controllerManager": unelected,
+            "scheduler": unelected,
+        });
+        guest.write("/root/kubeadm.yaml", config(&guest, cluster))?;
         let output = guest.run("kubeadm init --config /root/kubeadm.yaml")?;
-        let pin = output
-            .split_whitespace()
-            .find_map(|word| word.strip_prefix("sha256:"));
         Ok(Self {
             kubectl: Kubectl::new(lab, &guest.read("/etc/kubernetes/admin.conf")?)?,
             ca_certificate: guest.read("/etc/kubernetes/pki/ca.crt")?,
-            ca_sha256: pin.context("kubeadm printed no hash of the CA")?.into(),
+            ca_sha256: printed_pin(&output)?.into(),
             guest,
         })
     }
@@ -141,26 +127,54 @@ fn images() -> Vec<Image<'static>> {
     [&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat()
 }
 
-fn kubeadm_config(guest: &Guest) -> String {
+/// The units and configs that kubeadm expects of any node.
+pub fn write_node_files(guest: &Guest) -> Result<()> {
+    for (path, content) in [
+        (
+            "/etc/containerd/config.toml",
+            include_str!("../guest-files/kubeadm/containerd.toml"),
+        ),
+        (
+            "/etc/cni/net.d/10-loopback.conflist",
+            include_str!("../guest-files/kubeadm/loopback.conflist"),
+        ),
+        (
+            "/etc/systemd/system/containerd.service",
+            include_str!("../guest-files/kubeadm/containerd.service"),
+        ),
+        (
+            "/etc/systemd/system/kubelet.service",
+            include_str!("../guest-files/kubeadm/kubelet.service"),
+        ),
+    ] {
+        guest.write(path, content)?;
+    }
+    Ok(())
+}
+
+/// The hash of the CA, from what `kubeadm init` printed.
+pub fn printed_pin(output: &str) -> Result<&str> {
+    let mut words = output.split_whitespace();
+    (words.find_map(|word| word.strip_prefix("sha256:")))
+        .context("kubeadm printed no hash of the CA")
+}
+
+/// For `kubeadm init` on `guest`. `cluster` holds fields of its ClusterConfiguration.
+pub fn config(guest: &Guest, mut cluster: Value) -> String {
     let init = json!({
         "apiVersion": "kubeadm.k8s.io/v1beta4",
         "kind": "InitConfiguration",
         "bootstrapTokens": [{"token": TOKEN}],
+        "certificateKey": CERTIFICATE_KEY,
         "localAPIEndpoint": {"advertiseAddress": guest.address().v4()},
         "nodeRegistration": {"imagePullPolicy": "Never"},
         // The checks read the host's kernel, and the add-ons would want images on every worker.
         "skipPhases": ["preflight", "addon"],
     });
-    let cluster = json!({
-        "apiVersion": "kubeadm.k8s.io/v1beta4",
-        "kind": "ClusterConfiguration",
-        "kubernetesVersion": format!("v{KUBERNETES}"),
-        "imageRepository": REGISTRY,
-        "etcd": {"external": {"endpoints": ["http://127.0.0.1:2379"]}},
-        // With one of each there is nobody to elect, and on a busy host a late renewal is fatal.
-        "controllerManager": {"extraArgs": [{"name": "leader-elect", "value": "false"}]},
-        "scheduler": {"extraArgs": [{"name": "leader-elect", "value": "false"}]},
-    });
+    cluster["apiVersion"] = "kubeadm.k8s.io/v1beta4".into();
+    cluster["kind"] = "ClusterConfiguration".into();
+    cluster["kubernetesVersion"] = format!("v{KUBERNETES}").into();
+    cluster["imageRepository"] = REGISTRY.into();
     let mut kubelet = tolerate_a_full_host();
     kubelet["apiVersion"] = "kubelet.config.k8s.io/v1beta1".into();
     kubelet["kind"] = "KubeletConfiguration".into();

@@ -23,6 +23,8 @@ use crate::process::isolated;
 pub struct Lab {
     pub mirror: Mirror,
     pub payload: Payload,
+    /// What is written here outlasts the scenario.
+    pub(crate) home: PathBuf,
     pub(crate) run: RunDir,
     pub binary: PathBuf,
     network: Arc<Network>,
@@ -30,12 +32,13 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub(crate) fn new(run: RunDir, cache: Cache, binary: &Path) -> Result<Self> {
+    pub(crate) fn new(home: &Path, run: RunDir, cache: Cache, binary: &Path) -> Result<Self> {
         let network = Arc::new(Network::create()?);
         let mirror = Mirror::start(8000, &run.path.join("mirror"))?;
         Ok(Self {
             payload: Payload::new(cache, mirror.clone(), binary),
             mirror,
+            home: home.to_owned(),
             run,
             binary: binary.to_owned(),
             network,

@@ -21,3 +21,11 @@ pub mod payload;
 pub mod process;
 mod scenarios;
 pub mod wait;
+
+#[expect(
+    deprecated,
+    reason = "ring is the one provider that the lab is built with"
+)]
+fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}

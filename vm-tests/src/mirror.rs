@@ -1,4 +1,4 @@
-//! An HTTP file server that logs its requests and can be taken down.
+//! An HTTP file server that logs its requests and can be slowed or taken down.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -24,6 +25,33 @@ pub struct Request {
     pub status: u16,
 }
 
+/// What each connection gets, as from a distant server.
+#[derive(Clone, Copy)]
+pub struct Throttle {
+    /// Of opening the connection, and again of each request.
+    pub latency: Duration,
+    pub bytes_per_second: f64,
+}
+
+impl Throttle {
+    /// Time in which the client does not read is lost, as on a real link.
+    fn copy(self, mut from: impl BufRead, mut to: &TcpStream) -> io::Result<()> {
+        let mut due = Instant::now();
+        loop {
+            let piece = from.fill_buf()?;
+            let length = piece.len();
+            if length == 0 {
+                return Ok(());
+            }
+            due += Duration::from_secs_f64(length as f64 / self.bytes_per_second);
+            due = due.max(Instant::now());
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            to.write_all(piece)?;
+            from.consume(length);
+        }
+    }
+}
+
 /// Listens on every address of the lab's network. Clones refer to the same server.
 #[derive(Clone)]
 pub struct Mirror(Arc<Mutex<State>>);
@@ -33,6 +61,7 @@ struct State {
     /// Searched in order. The first holds what `publish` was given.
     trees: Vec<PathBuf>,
     requests: Vec<Request>,
+    throttle: Option<Throttle>,
     listener: Option<(TcpListener, JoinHandle<()>)>,
     connections: HashMap<SocketAddr, TcpStream>,
 }
@@ -44,6 +73,7 @@ impl Mirror {
             port,
             trees: vec![dir.to_owned()],
             requests: Vec::new(),
+            throttle: None,
             listener: None,
             connections: HashMap::new(),
         })));
@@ -97,6 +127,11 @@ impl Mirror {
         std::mem::take(&mut self.state().requests)
     }
 
+    /// Slows the connections that are opened from now on.
+    pub fn throttle(&self, throttle: Throttle) {
+        self.state().throttle = Some(throttle);
+    }
+
     /// Cuts every connection, and refuses new ones until `bring_up`.
     pub fn take_down(&self) -> Result<()> {
         let Some((listener, acceptor)) = self.state().listener.take() else {
@@ -138,6 +173,9 @@ impl Mirror {
     fn converse(&self, mut stream: &TcpStream, peer: SocketAddr) -> Result<()> {
         stream.set_nodelay(true)?;
         let mut reader = BufReader::new(stream);
+        let throttle = self.state().throttle;
+        let latency = throttle.map_or(Duration::ZERO, |throttle| throttle.latency);
+        thread::sleep(latency);
         loop {
             let mut head = Vec::new();
             while !head.ends_with(b"\r\n\r\n") {
@@ -174,6 +212,7 @@ impl Mirror {
                 path: path.into(),
                 status: reply.status,
             });
+            thread::sleep(latency);
             stream.write_all(reply.head(tag.as_deref()).as_bytes())?;
             if let ("GET", Some(mut file)) = (method, file) {
                 file.seek(SeekFrom::Start(reply.body.start))?;
@@ -181,7 +220,10 @@ impl Mirror {
                     256 << 10,
                     file.take(reply.body.end - reply.body.start),
                 );
-                io::copy(&mut body, &mut stream)?;
+                match throttle {
+                    Some(throttle) => throttle.copy(body, stream)?,
+                    None => drop(io::copy(&mut body, &mut stream)?),
+                }
             }
             if reply.status == 405
                 || header("connection").is_some_and(|value| value.eq_ignore_ascii_case("close"))

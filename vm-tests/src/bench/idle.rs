@@ -45,14 +45,14 @@ pub fn run(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-struct Usage {
+pub struct Usage {
     /// With those of the programs that it has run.
     ticks: f64,
     resident_kib: f64,
-    peak_kib: f64,
+    pub peak_kib: f64,
 }
 
-fn usage(node: &Guest, unit: &str) -> Result<Usage> {
+pub fn usage(node: &Guest, unit: &str) -> Result<Usage> {
     let text = node.run(&format!(
         "cd /proc/$(systemctl show --value --property MainPID {unit}); cat stat status"
     ))?;

@@ -1,14 +1,35 @@
-//! `cargo lab bench`.
+//! `cargo lab bench`: nodeboot and its peers in turn, on the same assets.
 
+mod floor;
+mod https;
 mod idle;
 mod install;
+mod join;
+mod members;
+mod peer;
+mod scale;
+mod table;
+mod waterfall;
+mod workers;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::lab::Lab;
+use crate::scenarios::Story;
 
-pub fn run(lab: &Lab) -> Result<()> {
-    install::run(lab)?;
-    println!();
-    idle::run(lab)
+/// Each runs in a sandbox of its own.
+pub const BENCHES: [(&str, Story); 7] = [
+    ("install", install::unthrottled),
+    ("slow-mirror", install::throttled),
+    ("join", join::run),
+    ("members", members::run),
+    ("scale", scale::run),
+    ("workers", workers::run),
+    ("idle", idle::run),
+];
+
+pub fn find(name: &str) -> Result<Story> {
+    let found = BENCHES.iter().find(|(known, _)| *known == name);
+    Ok(found.context("no such bench")?.1)
 }
+
+pub use table::hardware;

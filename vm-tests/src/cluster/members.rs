@@ -141,7 +141,7 @@ impl<'a> ControlPlane<'a> {
     }
 
     /// A worker's config has only a token and a pin of the CA, so this waits for a member.
-    pub(super) fn join_worker(&self, worker: &Guest, images: &[Image]) -> Result<()> {
+    pub fn join_worker(&self, worker: &Guest, images: &[Image]) -> Result<()> {
         self.apply(
             worker,
             "worker.yaml",

@@ -63,12 +63,7 @@ impl Controller {
             group: None,
             hosts,
         })?;
-        #[expect(
-            deprecated,
-            reason = "ring is the one provider that the lab is built with"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = rustls::ServerConfig::builder_with_provider(provider)
+        let tls = rustls::ServerConfig::builder_with_provider(crate::tls_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(

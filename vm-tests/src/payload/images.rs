@@ -31,6 +31,8 @@ pub enum Image<'a> {
     ControllerManager(&'a str),
     Scheduler(&'a str),
     KubeProxy(&'a str),
+    /// For kubeadm. It takes the version of [`Containerd::V2`]'s etcd.
+    Etcd(&'a str),
 }
 
 impl<'a> Image<'a> {
@@ -51,6 +53,7 @@ impl<'a> Image<'a> {
             Self::ControllerManager(version) => ("kube-controller-manager", format!("v{version}")),
             Self::Scheduler(version) => ("kube-scheduler", format!("v{version}")),
             Self::KubeProxy(version) => ("kube-proxy", format!("v{version}")),
+            Self::Etcd(version) => ("etcd", version.into()),
         }
     }
 
@@ -155,6 +158,16 @@ impl Payload {
             Image::CoreDns => {
                 files::link(self.coredns()?.join(program), tree.join(program))?;
                 return Ok(json!({"Entrypoint": ["/coredns"]}));
+            }
+            Image::Etcd(_) => {
+                let libc = self.debian_tools(&["libc6"])?;
+                let loader = libc.0.join(debian::LOADER);
+                let library = loader.with_file_name("libc.so.6");
+                files::link(loader, tree.join("lib64/ld-linux-x86-64.so.2"))?;
+                files::link(library, tree.join("lib/x86_64-linux-gnu/libc.so.6"))?;
+                let etcd = self.runtime(Containerd::V2)?.bin.join(program);
+                files::link(etcd, tree.join("usr/local/bin/etcd"))?;
+                return Ok(json!({"Cmd": [program]}));
             }
             Image::KubeProxy(version) => {
                 debian::extract(

@@ -128,9 +128,9 @@ pub fn find(name: &str) -> Result<&'static Scenario> {
 }
 
 pub fn story(name: &str) -> Result<Story> {
-    Ok(match name {
-        "demo" => crate::demo::run,
-        "bench" => crate::bench::run,
-        name => find(name)?.story,
+    Ok(match (name, name.strip_prefix("bench-")) {
+        ("demo", _) => crate::demo::run,
+        (_, Some(bench)) => crate::bench::find(bench)?,
+        _ => find(name)?.story,
     })
 }

@@ -1,0 +1,166 @@
+//! From a guest that is no node to a Ready one, in a cluster that kubeadm made.
+
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::https::{Client, poll};
+use super::table::{self, Times};
+use super::{peer, waterfall};
+use crate::agent::{APPLY, CONFIG_DIR};
+use crate::files;
+use crate::guest::Guest;
+use crate::kubeadm::{ControlPlane, TOKEN, Trust};
+use crate::lab::Lab;
+use crate::payload::{Containerd, Image};
+
+const ROUNDS: usize = 7;
+const NO_OPS: usize = 5;
+/// `bake` leaves an image in the cache, and the first boot loads it into containerd.
+const BAKED: [(&str, &[Image]); 2] = [
+    ("nodeboot, with no image to load", &[]),
+    ("nodeboot, with the pause image to load", &[Image::Pause]),
+];
+
+struct Bench<'a> {
+    lab: &'a Lab,
+    control: ControlPlane,
+    api: Client,
+    guests: usize,
+}
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let control = ControlPlane::start(lab)?;
+    let kubeconfig = control.guest.read("/etc/kubernetes/admin.conf")?;
+    let mut bench = Bench {
+        api: Client::of_api(&kubeconfig, control.guest.address().v4())?,
+        lab,
+        control,
+        guests: 0,
+    };
+    let list = peer::node_list(lab, &[Image::Pause])?;
+    let join = format!(
+        "{}; kubeadm join {}:6443 --token {TOKEN} --discovery-token-ca-cert-hash sha256:{} --skip-phases preflight",
+        peer::PREPARE,
+        bench.control.guest.address(),
+        bench.control.ca_sha256,
+    );
+    let [mut own, mut kubeadm, mut in_place, mut no_op] = [(); 4].map(|()| Times::default());
+    let mut baked = BAKED.map(|_| Times::default());
+    let mut reports = Vec::new();
+    for _ in 0..ROUNDS {
+        let guest = bench.configured(&[Image::Pause])?;
+        let (seconds, report) = bench.until_ready(&guest, APPLY)?;
+        own.add(seconds);
+        reports.push((seconds, report));
+        time_no_ops(&guest, &mut no_op)?;
+
+        // As it was before kubelet first ran, with all that nodeboot had put there.
+        guest.run("systemctl stop nodeboot kubelet containerd; rm -r /var/lib/kubelet/pki")?;
+        bench.forget(&guest)?;
+        let start = "systemctl start containerd kubelet";
+        in_place.add(bench.until_ready(&guest, start)?.0);
+        bench.discard(&guest)?;
+
+        let guest = bench.blank()?;
+        peer::deliver(&guest, &list)?;
+        kubeadm.add(bench.until_ready(&guest, &join)?.0);
+        bench.discard(&guest)?;
+
+        for (images, times) in BAKED.iter().map(|(_, images)| images).zip(&mut baked) {
+            let guest = bench.configured(images)?;
+            guest.run(&format!("nodeboot bake --no-seal --config {CONFIG_DIR}"))?;
+            times.add(bench.until_ready(&guest, APPLY)?.0);
+            bench.discard(&guest)?;
+        }
+    }
+
+    let rows = [("nodeboot", &own), ("script and `kubeadm join`", &kubeadm)];
+    table::above("Blank guest to Node Ready", &in_place, rows);
+    table::head("Baked guest to Node Ready", &["Added to in place"]);
+    for ((name, _), times) in BAKED.iter().zip(&baked) {
+        let added = (times.median() / in_place.median() - 1.0) * 100.0;
+        println!("| {name} | {times} | {added:.0}% |");
+    }
+    table::head("No-op with systemd", &[]);
+    println!("| nodeboot | {no_op} |");
+
+    reports.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let (seconds, report) = &reports[ROUNDS / 2];
+    let path = lab.home.join("waterfall.svg");
+    files::write(&path, waterfall::draw(report, *seconds)?)?;
+    println!("\nThe median blank guest is drawn in {}.", path.display());
+    Ok(())
+}
+
+impl Bench<'_> {
+    fn blank(&mut self) -> Result<Guest> {
+        self.guests += 1;
+        self.lab.boot(&format!("w{}", self.guests))
+    }
+
+    fn configured(&mut self, images: &[Image]) -> Result<Guest> {
+        let guest = self.blank()?;
+        let mut config =
+            (self.control).worker_config(self.lab, &guest, Containerd::V2, Trust::PinnedHash)?;
+        config["images"] = self.lab.payload.images(images)?;
+        config["daemon"] = json!({"healthyFor": "1s", "checkInterval": "2s"});
+        guest.lock(&config)?;
+        Ok(guest)
+    }
+
+    /// The seconds from the start of `script` until the Node is Ready, and what the script printed.
+    fn until_ready(&mut self, guest: &Guest, script: &str) -> Result<(f64, String)> {
+        let boot = peer::boot_id(guest)?;
+        peer::settle(self.lab, std::slice::from_ref(guest))?;
+        thread::scope(|scope| {
+            let start = Instant::now();
+            let mut running = Some(scope.spawn(|| guest.run(script)));
+            let mut outcome = Ok(String::new());
+            poll("the node is Ready", || {
+                if let Some(ended) = running.take_if(|running| running.is_finished()) {
+                    outcome = ended.join().expect("a command does not panic");
+                }
+                match outcome {
+                    Ok(_) => self.api.node_is_ready(guest.name(), &boot),
+                    Err(_) => Ok(()),
+                }
+            })?;
+            let seconds = start.elapsed().as_secs_f64();
+            let late = running.map(|running| running.join().expect("a command does not panic"));
+            Ok((seconds, late.unwrap_or(outcome)?))
+        })
+    }
+
+    fn forget(&self, guest: &Guest) -> Result<()> {
+        let delete = format!("delete node {}", guest.name());
+        self.control.kubectl.run(&delete).map(drop)
+    }
+
+    fn discard(&self, guest: &Guest) -> Result<()> {
+        guest.blank_disk()?;
+        self.forget(guest)
+    }
+}
+
+/// Timed inside the guest, once the daemon has no more to record of the boot.
+fn time_no_ops(guest: &Guest, times: &mut Times) -> Result<()> {
+    guest.wait_for_phase("ready")?;
+    for _ in 0..NO_OPS {
+        let output = guest.run(&format!(
+            "touch /run/before; start=$EPOCHREALTIME; {APPLY} >/run/report; echo $start $EPOCHREALTIME
+            find /etc /opt /usr/local /var/cache/nodeboot /var/lib/nodeboot -path '*/nodeboot/daemon' -prune \
+                -o ! -type d -cnewer /run/before -print"
+        ))?;
+        let words = Vec::from_iter(output.split_whitespace());
+        ensure!(
+            words[2..] == ["/var/lib/nodeboot/last-run.json"],
+            "a no-op wrote {:?}",
+            &words[2..]
+        );
+        times.add(words[1].parse::<f64>()? - words[0].parse::<f64>()?);
+    }
+    Ok(())
+}

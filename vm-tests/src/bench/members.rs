@@ -1,0 +1,152 @@
+//! From three blank guests to a healthy control plane.
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::https::{Client, poll};
+use super::peer;
+use super::table::{self, Times};
+use crate::agent::{APPLY, CONFIG_DIR, config_file};
+use crate::cluster::{MEMBERS, NAME, Overview};
+use crate::files;
+use crate::guest::Guest;
+use crate::kubeadm::{self, CERTIFICATE_KEY, TOKEN, tolerate_a_full_host};
+use crate::lab::Lab;
+use crate::payload::{Containerd, Image, KUBERNETES, REGISTRY};
+use crate::process::Run;
+use crate::wait::in_parallel;
+
+const ROUNDS: usize = 3;
+const UNITS: &str = "containerd kubelet etcd nodeboot nodeboot-balancer.socket";
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let guests = in_parallel(MEMBERS, |name| lab.container(name))?;
+    let [mut own, mut kubeadm, mut in_place] = [(); 3].map(|()| Times::default());
+    for round in 0..ROUNDS {
+        blank(&guests)?;
+        let kubeconfig = configure(lab, &guests, round)?;
+        own.add(until_healthy(lab, &guests, || {
+            on_all(&guests, APPLY).map(|()| kubeconfig.clone())
+        })?);
+        Overview::with_voters(&guests[0], &MEMBERS)?;
+
+        on_all(&guests, &format!("systemctl disable {UNITS}; sync"))?;
+        in_parallel(&guests, Guest::cut_power)?;
+        in_parallel(&guests, Guest::boot)?;
+        in_place.add(until_healthy(lab, &guests, || {
+            on_all(&guests, &format!("systemctl enable --now {UNITS}")).map(|()| kubeconfig)
+        })?);
+
+        blank(&guests)?;
+        deliver_kubeadm(lab, &guests)?;
+        kubeadm.add(until_healthy(lab, &guests, || run_kubeadm(&guests))?);
+    }
+    let rows = [
+        ("nodeboot", &own),
+        ("script, `kubeadm init` and two joins", &kubeadm),
+    ];
+    table::above("Three blank members to a healthy cluster", &in_place, rows);
+    Ok(())
+}
+
+fn blank(guests: &[Guest]) -> Result<()> {
+    in_parallel(guests, Guest::blank_disk)?;
+    in_parallel(guests, Guest::boot).map(drop)
+}
+
+fn on_all(guests: &[Guest], script: &str) -> Result<()> {
+    in_parallel(guests, |guest| guest.run(script)).map(drop)
+}
+
+fn images() -> Vec<Image<'static>> {
+    [&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat()
+}
+
+/// The seconds until every API server is ready, which takes a voting etcd, every Node is Ready, and
+/// both controllers have had a leader. `start` returns an administrator's kubeconfig.
+fn until_healthy(
+    lab: &Lab,
+    guests: &[Guest],
+    start: impl FnOnce() -> Result<String>,
+) -> Result<f64> {
+    let boots = in_parallel(guests, peer::boot_id)?;
+    peer::settle(lab, guests)?;
+    table::seconds(|| {
+        let kubeconfig = start()?;
+        for (guest, boot) in guests.iter().zip(&boots) {
+            let mut api = Client::of_api(&kubeconfig, guest.address().v4())?;
+            poll(&format!("{} is healthy", guest.name()), || {
+                // The costly question comes last.
+                api.node_is_ready(guest.name(), boot)?;
+                for controller in ["kube-controller-manager", "kube-scheduler"] {
+                    let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
+                    api.get(&format!("{leases}/{controller}"))?;
+                }
+                api.get("/readyz").map(drop)
+            })?;
+        }
+        Ok(())
+    })
+}
+
+/// Gives each guest its keys and its config from `nodeboot init`. Returns the kubeconfig.
+fn configure(lab: &Lab, guests: &[Guest], round: usize) -> Result<String> {
+    let folder = lab.scratch(&format!("cluster-{round}"))?;
+    let member = |guest: &Guest| format!("{}={}", guest.name(), guest.address());
+    let members = Vec::from_iter(guests.iter().map(member)).join(",");
+    let mut init = lab.nodeboot();
+    init.args(["init", "--cloud", "none", "--name", NAME]);
+    init.args(["--control-plane", &members, "--out"]);
+    init.arg(&folder).run()?;
+    in_parallel(guests, |guest| {
+        let mut config = json!({
+            "versions": lab.payload.versions(Containerd::V2)?,
+            "cluster": {"imageRepository": REGISTRY, "kubeProxy": {"mode": "off"}},
+            "controlPlane": {"coreDns": {"enabled": false}},
+            "network": {"bridge": {"podCidrs": [guest.pod_cidr()]}},
+            "images": lab.payload.images(&images())?,
+            "kubelet": {"config": tolerate_a_full_host()},
+            "daemon": {},
+        });
+        config["versions"]["etcd"] = lab.payload.runtime(Containerd::V2)?.etcd.into();
+        guest.upload(&folder.join("secrets"), "/etc/nodeboot/secrets")?;
+        let own = folder.join(format!("{}.yaml", guest.name()));
+        guest.upload(&own, &format!("{CONFIG_DIR}/init.yaml"))?;
+        guest.write(&format!("{CONFIG_DIR}/node.yaml"), config_file(&config)?)?;
+        guest.run(&format!(
+            "cd {CONFIG_DIR}; nodeboot lock --cloud none --config init.yaml --config node.yaml --arch amd64 --out versions.yaml"
+        ))
+    })?;
+    files::read(folder.join("admin.kubeconfig"))
+}
+
+fn deliver_kubeadm(lab: &Lab, guests: &[Guest]) -> Result<()> {
+    let etcd = lab.payload.runtime(Containerd::V2)?.etcd;
+    let list = peer::node_list(lab, &[&images()[..], &[Image::Etcd(&etcd)]].concat())?;
+    in_parallel(guests, |guest| peer::deliver(guest, &list))?;
+    let cluster = json!({
+        "controlPlaneEndpoint": format!("{}:6443", guests[0].address()),
+        "etcd": {"local": {"imageTag": etcd}},
+        // nodeboot's kind of key. The default, RSA, is far slower to make.
+        "encryptionAlgorithm": "ECDSA-P256",
+    });
+    guests[0].write("/root/kubeadm.yaml", kubeadm::config(&guests[0], cluster))
+}
+
+/// The scripts run side by side, and so do the two joins.
+fn run_kubeadm(guests: &[Guest]) -> Result<String> {
+    let (first, others) = guests.split_first().context("there is no member")?;
+    let init = "kubeadm init --config /root/kubeadm.yaml --upload-certs";
+    let outputs = in_parallel(guests, |guest| match guest.name() == first.name() {
+        true => guest.run(&format!("{}; {init}", peer::PREPARE)),
+        false => guest.run(peer::PREPARE),
+    })?;
+    let join = format!(
+        "kubeadm join {}:6443 --token {TOKEN} --discovery-token-ca-cert-hash sha256:{} \
+         --control-plane --certificate-key {CERTIFICATE_KEY} --skip-phases preflight",
+        first.address(),
+        kubeadm::printed_pin(&outputs[0])?
+    );
+    on_all(others, &join)?;
+    first.read("/etc/kubernetes/admin.conf")
+}

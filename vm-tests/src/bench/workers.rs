@@ -1,0 +1,182 @@
+//! How soon a thousand workers learn of a member's new address, from three real sidecars.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustls::ClientConfig;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::https::{self, Client, poll};
+use super::table::{self, Times};
+use crate::cluster::{ControlPlane, MEMBERS, NAME, Overview};
+use crate::guest::Guest;
+use crate::lab::Lab;
+use crate::network::{self, LAB};
+use crate::payload::Image;
+use crate::wait::in_parallel;
+
+const WORKERS: u32 = 1000;
+const ROUNDS: u8 = 5;
+/// Each simulated worker has an address of its own in this /16.
+const FLEET: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 0);
+/// A real worker's defaults: the longest pause between two rounds, and how long a sidecar may take.
+const PAUSE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The newest record of each member.
+type Roster = BTreeMap<String, Record>;
+
+#[derive(Clone, Deserialize)]
+struct Record {
+    member: String,
+    addresses: Vec<Ipv4Addr>,
+    sequence: u64,
+}
+
+struct Fleet {
+    tls: Arc<ClientConfig>,
+    /// For each address, when each worker first saw it.
+    learned: Mutex<BTreeMap<Ipv4Addr, Vec<Instant>>>,
+    read: Mutex<BTreeMap<Vec<u8>, Vec<Record>>>,
+    is_over: AtomicBool,
+}
+
+pub fn run(lab: &Lab) -> Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    network::ip(&format!("route add local {FLEET}/16 dev lo"))?;
+    let plane = ControlPlane::without_kubernetes(lab, &MEMBERS, Value::Null)?;
+    let (members, real) = (&plane.members, lab.boot("w1")?);
+    plane.join_worker(&real, &[Image::Pause])?;
+    Overview::with_voters(&members[0], &MEMBERS)?;
+    let authority = members[0].read("/etc/kubernetes/pki/ca.crt")?;
+    let fleet = &Fleet {
+        tls: https::tls(authority.as_bytes(), None)?,
+        learned: Mutex::default(),
+        read: Mutex::default(),
+        is_over: AtomicBool::new(false),
+    };
+    let [mut simulated, mut real_worker] = [(); 2].map(|()| Times::default());
+    thread::scope(|scope| {
+        for number in 0..WORKERS {
+            let seed = members[number as usize % members.len()].address().v4();
+            scope.spawn(move || fleet.work(Ipv4Addr::from(FLEET.to_bits() + 1 + number), seed));
+        }
+        let mut rounds = || {
+            fleet.wait_for_all(members[0].address().v4())?;
+            for round in 0..ROUNDS {
+                let member = &members[usize::from(round) % members.len()];
+                let address = Ipv4Addr::new(10, 77, 0, 200 + round);
+                let start = Instant::now();
+                readdress(member, address)?;
+                real.run(&format!(
+                    "until grep -q {address} /etc/hosts; do sleep 0.05; done"
+                ))?;
+                real_worker.add(start.elapsed().as_secs_f64());
+                simulated.add((fleet.wait_for_all(address)? - start).as_secs_f64());
+                Overview::with_voters(member, &MEMBERS)?;
+            }
+            anyhow::Ok(())
+        };
+        let outcome = rounds();
+        fleet.is_over.store(true, Ordering::Relaxed);
+        outcome
+    })?;
+    table::head("From a member's change of address until", &[]);
+    println!("| the last of {WORKERS} simulated workers has it | {simulated} |");
+    println!("| a real worker among them has it in `/etc/hosts` | {real_worker} |");
+    let peaks = in_parallel(members, |member| super::idle::usage(member, "nodeboot"))?;
+    let peak = peaks.iter().map(|it| it.peak_kib).fold(0.0, f64::max) / 1024.0;
+    println!("\nThe largest sidecar had {peak:.1} MiB resident at its peak.");
+    Ok(())
+}
+
+/// While it runs, so that its old connections fall silent.
+fn readdress(member: &Guest, to: Ipv4Addr) -> Result<()> {
+    let script = format!(
+        "ip -4 address flush dev eth0; ip address add {to}/24 dev eth0; ip route add default via {LAB}"
+    );
+    member.run(&script).map(drop)
+}
+
+impl Fleet {
+    /// When the last worker learned of `address`.
+    fn wait_for_all(&self, address: Ipv4Addr) -> Result<Instant> {
+        let known = || self.learned.lock().unwrap().get(&address).cloned();
+        poll(&format!("every worker knows {address}"), || {
+            let count = known().unwrap_or_default().len();
+            ensure!(count == WORKERS as usize, "{count} do");
+            Ok(())
+        })?;
+        (known().and_then(|times| times.into_iter().max())).context("nobody knows it")
+    }
+
+    /// Asks its favourite on a kept connection. If that is slow, it asks the others and keeps one.
+    fn work(&self, own: Ipv4Addr, seed: Ipv4Addr) {
+        let (mut favourite, mut roster) = (None::<Client>, Roster::new());
+        thread::sleep(PAUSE.mul_f64(fastrand::f64()));
+        while !self.is_over.load(Ordering::Relaxed) {
+            let has_answered =
+                (favourite.as_mut()).is_some_and(|client| self.ask(client, &mut roster).is_ok());
+            if !has_answered {
+                let slow = favourite.take().map(|client| *client.to.ip());
+                let mut others = Vec::from_iter(roster.values().map(|record| record.addresses[0]));
+                others.retain(|other| Some(*other) != slow);
+                others.extend(others.is_empty().then_some(seed));
+                let answered = others
+                    .into_iter()
+                    .filter_map(|to| self.meet(own, to, &mut roster).ok());
+                favourite = fastrand::choice(Vec::from_iter(answered));
+            }
+            thread::sleep(PAUSE.mul_f64(0.8 + 0.2 * fastrand::f64()));
+        }
+    }
+
+    fn meet(&self, own: Ipv4Addr, to: Ipv4Addr, roster: &mut Roster) -> Result<Client> {
+        let name = format!("sidecar.internal.{NAME}");
+        let mut client = Client::new(self.tls.clone(), &name, SocketAddrV4::new(to, 6445))?;
+        (client.from, client.timeout) = (own, TIMEOUT);
+        self.ask(&mut client, roster)?;
+        client.timeout = TIMEOUT / 4;
+        Ok(client)
+    }
+
+    /// Many workers get the same answer, and reading it once leaves the processor to the sidecars.
+    fn records(&self, answer: Vec<u8>) -> Result<Vec<Record>> {
+        let mut read = self.read.lock().unwrap();
+        if let Some(records) = read.get(&answer) {
+            return Ok(records.clone());
+        }
+        let exchange: Value = serde_json::from_slice(&answer)?;
+        let signed = exchange["records"].as_array().context("no records")?;
+        let parse = |signed: &Value| {
+            Ok(serde_json::from_str(
+                signed["record"].as_str().context("no text")?,
+            )?)
+        };
+        let records = signed.iter().map(parse).collect::<Result<_>>()?;
+        Ok(read.entry(answer).or_insert(records).clone())
+    }
+
+    fn ask(&self, client: &mut Client, roster: &mut Roster) -> Result<()> {
+        for new in self.records(client.get("/v1/roster")?)? {
+            let old = roster.get(&new.member);
+            if old.is_some_and(|old| old.sequence >= new.sequence) {
+                continue;
+            }
+            if old.is_none_or(|old| old.addresses != new.addresses) {
+                let mut learned = self.learned.lock().unwrap();
+                (learned.entry(new.addresses[0]).or_default()).push(Instant::now());
+            }
+            roster.insert(new.member.clone(), new);
+        }
+        Ok(())
+    }
+}
