@@ -3,7 +3,7 @@
 use serde_json::json;
 use tar::{EntryType, Header};
 
-use super::archive::{Trust, Unpacked, unpack};
+use super::archive::{Trust, Unpacked, Unpacker, unpack};
 use super::staging::Shape;
 use crate::fuzzing::{Parser, Target, gzip, texts};
 
@@ -66,7 +66,8 @@ fn unpacked(mut archive: &[u8], strip: u8, include: &[&str]) -> Option<()> {
     let extract = serde_json::from_value(extract).unwrap();
     let near = tempfile::tempdir().unwrap();
     let trust = Trust::unverified(Some(1));
-    let items = match unpack(&mut archive, &extract, near.path(), trust) {
+    let unpacker = Unpacker::new(&extract, near.path()).unwrap();
+    let items = match unpack(&mut archive, unpacker, trust) {
         Ok(Unpacked::Staged(mut staged)) => Some(std::mem::take(&mut staged.items)),
         _ => None,
     };
