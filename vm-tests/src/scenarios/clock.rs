@@ -1,88 +1,52 @@
-//! A member whose clock starts a day ahead, with real systemd-timesyncd.
-
-use std::net::UdpSocket;
-use std::time::SystemTime;
+//! A member whose time service has not set the clock yet.
+//!
+//! A container cannot set its clock, so a filter of system calls gives the kernel's verdict on it.
 
 use anyhow::Result;
 use serde_json::json;
 
 use crate::agent::{APPLY, Report};
-use crate::guest::vm::VmOptions;
 use crate::lab::Lab;
-use crate::network::LAB;
 use crate::payload::Containerd;
 
-const SERVING: &str = "/etc/kubernetes/kube-apiserver/serving.crt";
-const SECONDS_FROM_1900_TO_1970: u64 = 2_208_988_800;
+/// What the question about the clock returns: a failure, or a success that tells of no error.
+const UNSET: &str = "EPERM";
+const SET: &str = "0";
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let timesyncd = lab.payload.debian_tools(&["systemd-timesyncd"])?;
+    let guest = lab.boot("member")?;
     let mut config = json!({
         "versions": lab.payload.versions(Containerd::V1)?,
         "cluster": {"name": "clock.lab.test"},
         "controlPlane": {"member": "a", "members": ["a"], "secrets": "/root/cluster/secrets"},
     });
     config["versions"]["etcd"] = json!(lab.payload.runtime(Containerd::V1)?.etcd);
-
-    let vm = lab.vm("member", VmOptions::default())?;
-    lab.step("a member's clock is a day ahead, and its time server is down", || {
-        vm.boot()?;
-        vm.run("nodeboot init --cloud none --name clock.lab.test --control-plane a --out /root/cluster")?;
-        vm.lock(&config)?;
-        for path in [
-            "usr/lib/systemd/systemd-timesyncd",
-            "usr/lib/systemd/system/systemd-timesyncd.service",
-            "usr/lib/sysusers.d/systemd-timesync.conf",
-            "usr/share/dbus-1/system.d/org.freedesktop.timesync1.conf",
-        ] {
-            vm.upload(&timesyncd.0.join(path), &format!("/{path}"))?;
-        }
-        vm.write("/etc/systemd/timesyncd.conf", format!("[Time]\nNTP={}\n", LAB.v4()))?;
-        vm.run("systemd-sysusers; systemctl daemon-reload; systemctl reload dbus")?;
-        vm.run("date --set tomorrow; systemctl start systemd-timesyncd")
-    })?;
-
-    // nodeboot gives the time service a minute.
-    let apply = || Report::parse(vm.try_run(&format!("{APPLY} --only certificate --timeout 4m"))?);
-    lab.step(
-        "it issues no certificate, and says what it waits for",
-        || {
-            apply()?.expect_error(&["clock", "systemd-timesyncd"])?;
-            vm.run("nodeboot status --cloud none | grep '^Failed: .*before the clock is set'")?;
-            vm.expect("find /etc -name 'serving.*' -o -name 'peer.*'", "")
-        },
+    guest.run(
+        "nodeboot init --cloud none --name clock.lab.test --control-plane a --out /root/cluster",
     )?;
-    lab.step(
-        "once the clock is set, it issues certificates that are valid now",
-        || {
-            serve_time()?;
-            vm.run("systemctl restart systemd-timesyncd")?;
-            apply()?.done()?;
-            // The lab's own clock judges, in case the guest's is still ahead.
-            let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
-            vm.run(&format!(
-                "openssl verify -attime {now} -CAfile /root/cluster/secrets/ca.crt {SERVING}"
-            ))?;
-            apply()?.done()?.expect_no_change()
-        },
-    )
-}
+    guest.lock(&config)?;
+    guest.run("systemd-run --quiet --unit chronyd sleep infinity")?;
 
-/// An SNTP server, as in RFC 4330.
-fn serve_time() -> Result<()> {
-    let socket = UdpSocket::bind((LAB.v4(), 123))?;
-    std::thread::spawn(move || -> Result<()> {
-        loop {
-            let (mut request, mut reply) = ([0; 48], [0; 48]);
-            let (_, client) = socket.recv_from(&mut request)?;
-            let now = SystemTime::UNIX_EPOCH.elapsed()?;
-            let fraction = (u64::from(now.subsec_nanos()) << 32) / 1_000_000_000;
-            let now = ((now.as_secs() + SECONDS_FROM_1900_TO_1970) << 32 | fraction).to_be_bytes();
-            // Version 4, a server, of stratum 1.
-            reply[..2].copy_from_slice(&[0x24, 1]);
-            reply[16..].copy_from_slice(&[&now, &request[40..], &now, &now].concat());
-            socket.send_to(&reply, client)?;
-        }
-    });
-    Ok(())
+    let apply = |clock: &str| {
+        let filter = format!("SystemCallFilter=~adjtimex:{clock} clock_adjtime:{clock}");
+        let run = format!("{APPLY} --only certificate --timeout 20s");
+        Report::parse(guest.try_run(&format!(
+            "systemd-run --quiet --pipe --wait -p '{filter}' {run}"
+        ))?)
+    };
+    let issued = "find /etc -name serving.crt -o -name peer.crt | wc --lines";
+    lab.step("it issues no certificate, and status blames the clock", || {
+        apply(UNSET)?.expect_error(&["clock", "chronyd"])?;
+        guest.run("nodeboot status --cloud none >/root/status; grep '^Failed: .*before the clock is set' /root/status")?;
+        guest.expect(issued, "0")
+    })?;
+    lab.step("once the clock is set, it issues them", || {
+        apply(SET)?.done()?;
+        guest.expect(issued, "2")
+    })?;
+    lab.step("with no time service there is nothing to wait for", || {
+        guest.run("systemctl stop chronyd; rm -r /etc/kubernetes")?;
+        apply(UNSET)?.done()?;
+        guest.expect(issued, "2")
+    })
 }

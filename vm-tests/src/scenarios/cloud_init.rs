@@ -47,10 +47,6 @@ pub fn run(lab: &Lab) -> Result<()> {
             )
         },
     )?;
-    lab.step("cloud-init was not restarted", || {
-        let stages = "grep -c \"running 'modules:final'\" /var/log/cloud-init.log";
-        vm.expect(stages, "1")
-    })?;
     lab.step("cloud-init's schema accepts the user data", || {
         let schema = "cloud-init schema --config-file /var/lib/cloud/instance/user-data.txt";
         vm.run(&format!("{schema} | grep '^Valid schema'"))

@@ -96,7 +96,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("certificates", upkeep::certificates::run, "Certificates of two minutes are all renewed twice while the API serves"),
     extended("doctor", upkeep::doctor, "Planted faults are named, a healthy node gets no warning, and the bundle has no secret"),
     extended("kernel", kernel::run, "In a VM: modules, sysctls, swap and a worker on cgroup v2, over a reboot"),
-    extended("clock", clock::run, "In a VM: a member whose clock is a day ahead issues no certificate until it is set"),
+    extended("clock", clock::run, "A member issues no certificate while its time service has not set the clock"),
     extended("hooks", pools::hooks::run, "Over several boots each hook runs as often as it should, and a failed one blocks kubelet"),
     extended("registry", pools::registry::run, "Images come through a mirror with a private CA and a password, with containerd 1.7 and 2.x"),
     extended("runtimes", pools::runtimes::run, "containerd 1.7 and 2.x take NVIDIA's and gVisor's config, and run a pod under a second handler"),

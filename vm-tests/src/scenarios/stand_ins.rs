@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 use serde_json::json;
 
+use crate::agent::APPLY;
 use crate::emulators::server;
 use crate::guest::Guest;
 use crate::lab::Lab;
+use crate::wait::wait_for;
 
 /// A repository that only a proxy could reach.
 pub const BEHIND_PROXY: &str = "http://packages.lab.test/repository";
@@ -38,12 +40,13 @@ pub fn expect_packages_by_proxy(guest: &Guest) -> Result<()> {
         log.lock().unwrap().push(request.line.clone());
         (404, String::new())
     })?;
-    let config = json!({"proxy": {"http": proxy}, "packages": ["proxied"]});
-    guest
-        .try_apply_for(&config, 15)?
-        .expect_error(&["proxied"])?;
-    let asked = asked.lock().unwrap();
+    guest.configure(&json!({"proxy": {"http": proxy}, "packages": ["proxied"]}))?;
+    // The package does not exist, so the run is not waited for.
+    guest.run(&format!("systemd-run --quiet --unit proxied {APPLY}"))?;
     let is_for_it = |line: &String| line.starts_with(&format!("GET {BEHIND_PROXY}/"));
-    ensure!(asked.iter().any(is_for_it), "the proxy saw {asked:?}");
-    Ok(())
+    wait_for("the proxy is asked for the repository", 60, || {
+        let asked = asked.lock().unwrap();
+        ensure!(asked.iter().any(is_for_it), "it saw {asked:?}");
+        Ok(())
+    })
 }
