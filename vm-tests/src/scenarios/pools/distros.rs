@@ -155,7 +155,7 @@ fn with_dnf(lab: &Lab) -> Result<()> {
         },
     )?;
     lab.step("dnf uses the proxy that only the config names", || {
-        guest.write(DEAD, format!("[far]\nbaseurl={BEHIND_PROXY}\n"))?;
+        guest.write(DEAD, format!("[far]\nbaseurl={BEHIND_PROXY}\ngpgcheck=0\n"))?;
         expect_packages_by_proxy(guest)
     })?;
     guest.cut_power()
