@@ -36,6 +36,25 @@ fn sound() -> Tarball {
 }
 
 #[test]
+fn a_folder_that_a_killed_run_left_private_gets_its_mode_unless_it_is_the_machines() {
+    let (node, server) = (Node::new(), Server::http());
+    node.put("/opt/theirs/file", "");
+    node.chmod("/opt/theirs", 0o700);
+    configure(
+        &node,
+        &server,
+        sound().folder("ours/").folder("theirs/").finish(),
+        "",
+    );
+    node.run("apply").exits(0);
+    node.chmod("/opt/ours", 0o700);
+    node.run("apply").exits(0);
+    node.assert_converged();
+    assert_eq!(node.tree()["/opt/ours"], "folder 0755");
+    assert_eq!(node.tree()["/opt/theirs"], "folder 0700");
+}
+
+#[test]
 fn every_compression_is_recognised_by_content() {
     let plain = (Tarball::default().folder("./").folder("./bin/"))
         .file_with_mode("./bin/tool", 0o755, "tool")

@@ -73,6 +73,39 @@ fn a_rollback_fails_if_it_cannot_undo_what_another_location_did() {
 }
 
 #[test]
+fn a_rollback_that_was_cut_short_is_finished_and_not_taken_further() {
+    for next in ["rollback", "apply"] {
+        let node = Node::new();
+        node.apply(&motd("zero"));
+        node.apply(&motd("one"));
+        let before = node.tree();
+        node.save(
+            "other.yaml",
+            format!("{HEADER}files: [{{path: /b, content: b}}]"),
+        );
+        node.run("apply --config other.yaml").exits(0);
+        std::fs::remove_file(node.path("/etc/motd")).unwrap();
+        node.put("/etc/motd/obstacle", "");
+        node.run("rollback").exits(1);
+        std::fs::remove_dir_all(node.path("/etc/motd")).unwrap();
+        node.run(next).exits(0);
+        assert_eq!(node.tree(), before);
+        assert_eq!(standings(&node), ["1 good", "2 good", "3 rejected"]);
+        node.run("rollback").exits(0);
+        assert_eq!(node.read("/etc/motd"), "zero");
+    }
+}
+
+#[test]
+fn a_history_that_was_half_written_is_swept_up() {
+    let (node, leftover) = (Node::new(), "/var/lib/nodeboot/generations/.nodeboot-tmp-x");
+    node.apply(&motd("one"));
+    node.put(leftover, "{");
+    node.apply(&motd("one"));
+    assert!(!node.has(leftover));
+}
+
+#[test]
 fn a_rollback_passes_over_a_config_that_failed() {
     let (node, server) = (Node::new(), Server::http());
     node.apply(&motd("one"));

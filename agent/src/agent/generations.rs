@@ -87,7 +87,6 @@ impl Agent {
         let (number, daemon) = (history.next_number(), loaded.config.has_daemon());
         let path = self.root.follow(copy_path(number))?;
         fs::create_folder(fs::parent(&path), Mode::PRIVATE_FOLDER)?;
-        fs::sweep(fs::parent(&path))?;
         let copy = match daemon {
             true => Some(loaded.to_saved()),
             false => loaded.to_saved_without_secrets(),

@@ -17,6 +17,9 @@ pub struct History {
     current: u64,
     /// When its time to prove itself began.
     pub trial: Option<Moment>,
+    /// The number of the one that a rollback has yet to finish leaving.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leaving: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,6 +75,13 @@ impl History {
         self.generations.iter().find(|g| g.number == self.current)
     }
 
+    /// The generation that an unfinished rollback is leaving.
+    pub fn half_left(&self) -> Option<&Generation> {
+        self.generations
+            .iter()
+            .find(|g| Some(g.number) == self.leaving)
+    }
+
     pub fn set_standing(&mut self, standing: Standing) {
         let current = self
             .generations
@@ -110,7 +120,7 @@ impl History {
     }
 
     pub fn begin(&mut self, generation: Generation) {
-        self.current = generation.number;
+        (self.current, self.leaving) = (generation.number, None);
         self.generations.push(generation);
     }
 
@@ -118,6 +128,7 @@ impl History {
     pub fn fall_back(&mut self, reason: String) {
         if let Some(number) = self.fallback().map(|good| good.number) {
             self.set_standing(Standing::Rejected(reason));
+            self.leaving = Some(self.current);
             (self.current, self.trial) = (number, None);
         }
     }

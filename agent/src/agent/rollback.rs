@@ -3,10 +3,13 @@
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::history::{Generation, History};
+use super::runs::Prepared;
 use super::{Agent, Caution, loading};
+use crate::config::saved::Loaded;
 use crate::config::skew;
 use crate::engine::Options;
-use crate::engine::report::Report;
+use crate::engine::report::{Report, Status};
+use crate::host::lock::RunLock;
 use crate::source::Deadline;
 
 pub enum Cause {
@@ -22,7 +25,13 @@ pub struct RolledBack {
 }
 
 /// The generation to leave, and the one to return to.
-fn ends(history: &History) -> Result<(&Generation, &Generation)> {
+fn ends<'a>(history: &'a History, cause: &Cause) -> Result<(&'a Generation, &'a Generation)> {
+    // Running the command again after an interruption must not go one further back.
+    if let Cause::Operator(Caution::Checked) = cause
+        && let Some(ends) = history.half_left().zip(history.current())
+    {
+        return Ok(ends);
+    }
     let bad = history
         .current()
         .context("nothing has been applied here yet")?;
@@ -36,11 +45,12 @@ fn ends(history: &History) -> Result<(&Generation, &Generation)> {
 impl Agent {
     pub async fn roll_back(&self, cause: Cause, deadline: Deadline) -> Result<RolledBack> {
         // Before the lock too, which would leave a trace on a tree that is no node's.
-        ends(&self.history()?)?;
+        ends(&self.history()?, &cause)?;
         let lock = self.lock(deadline).await?;
         let mut history = self.history()?;
-        let (bad, good) = ends(&history)?;
+        let (bad, good) = ends(&history, &cause)?;
         let (from, to) = (bad.number, good.number);
+        let is_resumed = history.leaving == Some(from);
         let (reason, caution) = match cause {
             Cause::Operator(caution) => ("an operator asked for it".into(), caution),
             Cause::Unhealthy(number, reason) => {
@@ -51,25 +61,47 @@ impl Agent {
         };
         let mut loaded = self.config_of(good)?;
         loading::resolve(self, &mut loaded, deadline).await?;
-        if let (Ok(left), Caution::Checked) = (self.config_of(bad), caution) {
+        if let (Ok(left), Caution::Checked, false) = (self.config_of(bad), caution, is_resumed) {
             skew::etcd(&left.config, &loaded.config).map_err(|cause| {
                 anyhow!("{cause}; `nodeboot rollback --force` goes on, and `nodeboot etcd restore` brings back the snapshot from before the upgrade")
             })?;
         }
-        let mut run = self.prepare(&loaded, Options::default(), deadline).await?;
-        let other_scope = Some(bad.scope.clone()).filter(|scope| *scope != loaded.scope);
-        history.fall_back(reason);
-        // From here on the daemon, or the next `apply`, finishes an interrupted rollback.
-        self.save_history(&history, &lock)?;
-
-        let mut report = Report::default();
-        if let Some(scope) = other_scope {
-            // A run prunes only what its own locations installed.
-            run.engine.scope = scope;
-            report = self.carry_out(run, &lock).await?;
-            run = self.prepare(&loaded, Options::default(), deadline).await?;
+        let run = self.prepare(&loaded, Options::default(), deadline).await?;
+        if !is_resumed {
+            history.fall_back(reason);
+            // From here on the daemon, `apply` or `rollback` finishes an interrupted rollback.
+            self.save_history(&history, &lock)?;
         }
-        report.absorb(self.carry_out(run, &lock).await?);
+        let report = self
+            .carry_out_generation(run, &loaded, &lock, deadline)
+            .await?;
         Ok(RolledBack { from, to, report })
+    }
+
+    /// Carries out the generation in force, and with it what is left of a rollback to it.
+    pub(super) async fn carry_out_generation(
+        &self,
+        mut run: Prepared,
+        loaded: &Loaded,
+        lock: &RunLock,
+        deadline: Deadline,
+    ) -> Result<Report> {
+        let (mut history, options) = (self.history()?, run.engine.options.clone());
+        let Some(left) = history.half_left().filter(|_| options.only.is_empty()) else {
+            return self.carry_out(run, lock).await;
+        };
+        let mut report = Report::default();
+        if left.scope != loaded.scope {
+            // A run prunes only what its own locations installed.
+            run.engine.scope = left.scope.clone();
+            report = self.carry_out(run, lock).await?;
+            run = self.prepare(loaded, options, deadline).await?;
+        }
+        report.absorb(self.carry_out(run, lock).await?);
+        if report.status != Status::Failed {
+            history.leaving = None;
+            self.save_history(&history, lock)?;
+        }
+        Ok(report)
     }
 }

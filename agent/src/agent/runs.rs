@@ -169,7 +169,10 @@ impl Agent {
             self.begin_generation(loaded, &run.wanted.facts, digests.collect(), &lock)?;
             // The engine refuses before it changes anything, so that is no generation.
             let refused = |_: &_| drop(self.save_history(&before, &lock));
-            let report = self.carry_out(run, &lock).await.inspect_err(refused)?;
+            let report = self
+                .carry_out_generation(run, loaded, &lock, deadline)
+                .await;
+            let report = report.inspect_err(refused)?;
             match report.status {
                 // However long this run took, the daemon gets its own time to finish it.
                 Status::Failed => self
@@ -199,7 +202,9 @@ impl Agent {
         let is_whole = options.only.is_empty();
         let run = self.prepare(&loaded, options, deadline).await?;
         self.save_instance().await?;
-        let report = self.carry_out(run, &lock).await?;
+        let report = self
+            .carry_out_generation(run, &loaded, &lock, deadline)
+            .await?;
         if is_whole && report.status != Status::Failed {
             self.note_applied(&loaded, &lock)?;
         }

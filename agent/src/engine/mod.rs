@@ -168,11 +168,8 @@ fn disruptions(run: &Run, plan: &Plan) -> Vec<String> {
 /// Removes what a killed run left half written.
 fn sweep(run: &Run) -> Result<()> {
     let folders = run.ledger.state().scratch.clone();
-    for folder in folders
-        .iter()
-        .map(|f| f.as_str())
-        .chain([STATE_FOLDER, &format!("{STATE_FOLDER}/displaced")])
-    {
+    let own = ["", "/displaced", "/generations"].map(|name| format!("{STATE_FOLDER}{name}"));
+    for folder in (folders.iter().map(|f| f.as_str())).chain(own.iter().map(String::as_str)) {
         fs::sweep(&run.root.follow(folder)?)?;
     }
     run.fetcher.cache().sweep()

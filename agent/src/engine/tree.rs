@@ -53,6 +53,23 @@ pub fn real_path(run: &Run, path: &AbsolutePath, is_folder: bool) -> Result<Path
     }
 }
 
+/// Whether a run made this folder, which begins private, and ended before it had its attributes.
+pub fn is_half_made(run: &Run, path: &AbsolutePath, wanted: Attributes) -> Result<bool> {
+    let is_ours = |holding: &Holding| {
+        // Two archives that differ only on its owner would undo each other.
+        let is_contested = holding.holders.len() > 1 && wanted.mode == Mode::PRIVATE_FOLDER;
+        !matches!(holding.original, Original::Folder(_)) && !is_contested
+    };
+    if !run.ledger.state().paths.get(path).is_some_and(is_ours) {
+        return Ok(false);
+    }
+    Ok(fs::inspect(&run.root.locate(path)?)?.is_some_and(|found| {
+        // Below a setgid folder it has that bit too.
+        let is_private = Attributes::of(&found).mode.bits() & 0o777 == Mode::PRIVATE_FOLDER.bits();
+        found.is_dir() && is_private && !wanted.hold_for(&found)
+    }))
+}
+
 /// Refuses a path that something of the machine's own stands in the way of.
 pub fn check_fillable(run: &Run, path: &AbsolutePath, is_folder: bool) -> Result<()> {
     // A folder in `files` replaces a file, but the folder that an archive goes to does not.

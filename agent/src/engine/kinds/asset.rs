@@ -108,7 +108,7 @@ fn verify(run: &Run, path: &AbsolutePath, member: &mut Member, digest: &Digest) 
         return Ok(false);
     };
     Ok(match &member.shape {
-        Shape::Folder(_) => found.is_dir(),
+        Shape::Folder(attributes) => found.is_dir() && !tree::is_half_made(run, path, *attributes)?,
         Shape::Symlink(target) => {
             found.is_symlink() && real.read_link().at("read", &real)? == Path::new(target)
         }
@@ -209,7 +209,10 @@ pub fn apply(
     {
         let what = match (shape, content) {
             // Folders that exist, such as /usr/local/bin, keep their owner and mode.
-            (Shape::Folder(_), _) if tree::real_path(run, path, true)?.is_dir() => {
+            (Shape::Folder(attributes), _)
+                if tree::real_path(run, path, true)?.is_dir()
+                    && !tree::is_half_made(run, path, *attributes)? =>
+            {
                 let state = run.ledger.state();
                 if !state.paths.contains_key(path) && !state.folders.contains(path) {
                     continue;

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result};
 use tokio::task::block_in_place;
 
-use super::{hosts, image, immutable};
+use super::{hosts, image, immutable, unit};
+use crate::config::values::UnitName;
 use crate::engine::report::{Action, Change};
 use crate::engine::run::Run;
-use crate::engine::state::{Detail, Event, Original};
+use crate::engine::state::{Debt, Detail, Event, Original};
 use crate::engine::tree;
 use crate::host::systemd::{Activity, Job};
 use crate::model::resource::{Kind, ResourceId};
@@ -37,7 +38,7 @@ pub fn describe(run: &Run, id: &ResourceId) -> Option<Change> {
 
 /// Stops the units among `ids`, frees all their paths, and forgets them. It can be repeated.
 pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
-    let mut restarts = Vec::new();
+    let (mut restarts, mut debts) = (Vec::new(), Vec::new());
     for id in ids {
         let detail = run.ledger.state().detail(id).cloned();
         match detail {
@@ -47,19 +48,30 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
             Some(Detail::Image { store, .. }) => image::unpin(run, &id.name, &store).await?,
             Some(Detail::Unit { supplied: true, .. }) => run_if_up(run, Job::Stop, id).await?,
             // The system's own unit goes on running, without our drop-ins.
-            Some(Detail::Unit { inputs, .. })
-                if inputs.iter().any(|input| ids.contains(&input)) =>
-            {
-                restarts.push(id);
+            Some(Detail::Unit { inputs, .. }) => {
+                let name: UnitName = id.name.parse().map_err(anyhow::Error::msg)?;
+                let goes = |input| ids.contains(&input) && !run.held_by(input).is_empty();
+                if inputs.iter().any(goes) {
+                    debts.push(owe(run, &name, None));
+                }
+                restarts.push((id, name));
             }
             _ => {}
         }
     }
     let held = (ids.iter()).flat_map(|id| run.held_by(id).iter().map(move |path| (*id, path)));
-    let debts = ids.iter().flat_map(|id| run.debts(id)).collect();
+    debts.extend(ids.iter().flat_map(|id| run.debts(id)));
     block_in_place(|| tree::release(run, held.collect(), debts))?;
-    for id in restarts {
-        run_if_up(run, Job::Restart, id).await?;
+    for (id, name) in restarts.iter().filter(|(_, name)| !name.is_template()) {
+        let status = run.systemd().await?.status(name).await?;
+        if unit::is_owed(run, name, &status) {
+            // From here on a new invocation counts as the restart, even if we are killed meanwhile.
+            block_in_place(|| {
+                run.ledger
+                    .commit(vec![owe(run, name, Some(status.invocation))])
+            })?;
+            run_if_up(run, Job::Restart, id).await?;
+        }
     }
     let forget = |id: &&ResourceId| {
         let unit = id.name.parse().ok().filter(|_| id.kind == Kind::Unit);
@@ -73,13 +85,18 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
     block_in_place(|| run.ledger.commit(ids.iter().flat_map(forget).collect()))
 }
 
+fn owe(run: &Run, unit: &UnitName, replacing: Option<String>) -> Event {
+    let boot = run.boot.clone();
+    Event::Restart(unit.clone(), Some(Debt { boot, replacing }))
+}
+
 async fn run_if_up(run: &Run, job: Job, unit: &ResourceId) -> Result<()> {
     // A template never runs.
     if unit.name.contains("@.") {
         return Ok(());
     }
     let systemd = run.reloaded_systemd().await?;
-    if super::unit::is_this_daemon(systemd, unit).await {
+    if unit::is_this_daemon(systemd, unit).await {
         return Ok(());
     }
     let activity = systemd.status(&unit.name).await?.activity;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use tokio::task::block_in_place;
 
 use super::Verdict;
-use crate::config::values::AbsolutePath;
+use crate::config::values::{AbsolutePath, UnitName};
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
 use crate::engine::state::{Debt, Detail, Event};
@@ -83,15 +83,11 @@ fn links(run: &Run, resource: &Resource, unit: &Unit) -> Result<Option<Links>> {
     Ok(Some(links))
 }
 
-fn is_owed(run: &Run, unit: &Unit, status: &UnitStatus) -> bool {
-    run.ledger
-        .state()
-        .restarts
-        .get(&unit.name)
-        .is_some_and(|debt| {
-            let is_same = |invocation: &String| *invocation == status.invocation;
-            debt.boot == run.boot && debt.replacing.as_ref().is_none_or(is_same)
-        })
+pub fn is_owed(run: &Run, unit: &UnitName, status: &UnitStatus) -> bool {
+    run.ledger.state().restarts.get(unit).is_some_and(|debt| {
+        let is_same = |invocation: &String| *invocation == status.invocation;
+        debt.boot == run.boot && debt.replacing.as_ref().is_none_or(is_same)
+    })
 }
 
 /// The job that brings the unit to its wanted state. `stale` says that it runs on old inputs.
@@ -124,7 +120,7 @@ async fn job(
     let systemd = run.systemd().await?;
     let status = systemd.status(&unit.name).await?;
     let has_finished = status.completed || run.is_settled(&resource.id);
-    let stale = changing || is_owed(run, unit, &status);
+    let stale = changing || is_owed(run, &unit.name, &status);
     Ok(match decide(unit.running, &status, has_finished, stale) {
         Some(Job::Start)
             if unit.need == Need::Optional && status.activity == Activity::Failed && !stale =>

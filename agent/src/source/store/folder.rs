@@ -16,6 +16,8 @@ use crate::source::{Body, Sources};
 
 /// Starts the name of a file that is not yet whole.
 const UNFINISHED: &str = ".nodeboot-unfinished-";
+/// Other machines may be writing to the folder, but not this slowly.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 pub struct Folder(pub PathBuf);
 
@@ -33,6 +35,7 @@ impl Folder {
             .mode(0o700)
             .create(parent)
             .await?;
+        remove_abandoned(parent);
         let staged = Staged(parent.join(format!("{UNFINISHED}{:016x}", fastrand::u64(..))));
         let mut options = fs::File::options();
         let mut file = options
@@ -53,6 +56,18 @@ impl Folder {
             },
         }
         fs::File::open(parent).await?.sync_all().await
+    }
+}
+
+/// Each writer that was killed leaves a file, which may be as large as a snapshot.
+fn remove_abandoned(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if entry.file_name().to_string_lossy().starts_with(UNFINISHED)
+            && age() > Some(ABANDONED_AFTER)
+        {
+            let _ = std::fs::remove_file(entry.path());
+        }
     }
 }
 
@@ -170,6 +185,25 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let root = Location::Path(folder.path().join("store"));
         (folder, Store::new(&sources(&[]), &root).unwrap())
+    }
+
+    #[tokio::test]
+    async fn a_write_clears_away_what_a_killed_one_left_long_ago() {
+        let (folder, store) = store();
+        store.put_if_absent("first", vec![1]).await.unwrap();
+        let [old, recent] = [("old", 2), ("recent", 0)].map(|(name, age)| {
+            let path = folder
+                .path()
+                .join(format!("store/{}{name}", super::UNFINISHED));
+            let written = std::time::SystemTime::now() - age * super::ABANDONED_AFTER;
+            std::fs::File::create(&path)
+                .unwrap()
+                .set_modified(written)
+                .unwrap();
+            path
+        });
+        store.put_if_absent("second", vec![2]).await.unwrap();
+        assert_eq!((old.exists(), recent.exists()), (false, true));
     }
 
     #[tokio::test]
