@@ -225,6 +225,17 @@ pub fn flush_folders(folders: BTreeSet<PathBuf>) -> Result<()> {
     flush.finish()
 }
 
+/// Makes durable all that anyone has written to the filesystem of `path`, if that exists.
+pub fn flush_filesystem(path: &Path) -> Result<()> {
+    open(path)?.map_or(Ok(()), |file| flush_all(&file, path))
+}
+
+fn flush_all(file: &File, path: &Path) -> Result<()> {
+    nix::unistd::syncfs(file)
+        .map_err(Into::into)
+        .at("flush", path)
+}
+
 /// Flushes a few files each by itself, and many by their filesystems.
 struct Flush {
     each: bool,
@@ -253,7 +264,7 @@ impl Flush {
     fn finish(self) -> Result<()> {
         let flush = |(file, path): &(File, PathBuf)| match self.each {
             true => file.sync_all().at("flush", path),
-            false => (nix::unistd::syncfs(file).map_err(Into::into)).at("flush", path),
+            false => flush_all(file, path),
         };
         let Some((first, others)) = self.files.split_first() else {
             return Ok(());

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use tokio::process::Command;
 
 use super::command::{self, command};
+use super::fs;
 use crate::model::resource::ImageStore;
 use crate::source::Deadline;
 
@@ -60,10 +61,39 @@ impl Ctr<'_> {
         labelled.map(drop)
     }
 
+    /// Drops unpacked layers, so that an import makes them anew. One that is in use stays.
+    pub async fn discard(&self, snapshots: &[String], deadline: Deadline) {
+        for snapshot in snapshots {
+            let mut remove = self.ctr();
+            remove.args([
+                "snapshots",
+                "--snapshotter",
+                &self.0.snapshotter,
+                "rm",
+                "--",
+                snapshot,
+            ]);
+            if let Err(cause) = command::run(&mut remove, deadline).await {
+                log::debug!("{cause:#}");
+            }
+        }
+    }
+
+    /// containerd records a layer as unpacked without flushing its files.
+    pub fn flush(&self) -> Result<()> {
+        fs::flush_filesystem(self.0.root.as_ref())
+    }
+
     fn images(&self, verb: &str) -> Command {
+        let mut ctr = self.ctr();
+        ctr.args(["images", verb]);
+        ctr
+    }
+
+    fn ctr(&self) -> Command {
         let mut ctr = command(self.0.ctr.as_str());
         ctr.args(["--address", self.0.socket.as_str()]);
-        ctr.args(["--namespace", "k8s.io", "images", verb]);
+        ctr.args(["--namespace", "k8s.io"]);
         ctr
     }
 }

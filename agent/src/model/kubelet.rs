@@ -10,7 +10,7 @@ use super::resource::{Command, Component, Entry, Kind, ResourceId, Unit};
 use super::unit_file;
 use super::{
     Builder, assets, cloud, containerd, control_plane, credential_providers, disks, foreign,
-    kernel, os, proxy, sizing, tuning,
+    kernel, os, proxy, sizing, torn_certificates, tuning,
 };
 use crate::config::node::Swap;
 use crate::config::values::{AbsolutePath, DnsName, Known, UnitName};
@@ -54,6 +54,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, setup: Setup, out: &mut Builde
     let mut inputs = vec![
         out.add(Entry::file(config_path(config), formats::yaml(&settings))),
         tuning::forget_stale_state(&settings, &command.arguments, facts, out),
+        torn_certificates::mend(&command.arguments, out),
         out.add(unit_file::shipped(
             UNIT,
             include_str!("../../../units/kubelet.service"),

@@ -33,6 +33,7 @@ pub mod resource;
 mod runtimes;
 mod selinux;
 mod sizing;
+mod torn_certificates;
 mod tuning;
 pub mod unit_file;
 mod units;

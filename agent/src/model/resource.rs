@@ -262,6 +262,15 @@ pub struct ImageStore {
     pub ctr: AbsolutePath,
     pub socket: AbsolutePath,
     pub snapshotter: String,
+    /// Where containerd keeps them.
+    #[serde(default = "ImageStore::usual_root")]
+    pub root: AbsolutePath,
+}
+
+impl ImageStore {
+    pub fn usual_root() -> AbsolutePath {
+        AbsolutePath::known("/var/lib/containerd")
+    }
 }
 
 /// The cluster's CA, fetched from the cluster and trusted by the hash of its key.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
+use tokio::task::block_in_place;
 
 use super::Verdict;
 use crate::assets::{self, Request};
@@ -13,6 +14,7 @@ use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
 use crate::engine::state::Detail;
 use crate::host::images::Ctr;
+use crate::host::layers;
 use crate::model::resource::{Image, ImageStore, Resource};
 
 /// Says which archive an image came from, so that a changed archive under one name is noticed.
@@ -121,9 +123,14 @@ pub async fn apply(
                 Some(path) => path,
                 None => cached(run, image, archive).await?,
             };
-            let feed = move |pipe: &mut _| {
-                std::io::copy(&mut assets::decompress(std::fs::File::open(path)?)?, pipe)
-            };
+            let content = move || assets::decompress(std::fs::File::open(&path)?);
+            // With the name but not our labels, it may be an import whose files a power cut emptied.
+            if listing.contains_key(&*image.name) {
+                let snapshots = block_in_place(|| layers::snapshots(content()?));
+                ctr.discard(&snapshots.context("cannot read the archive")?, run.deadline)
+                    .await;
+            }
+            let feed = move |pipe: &mut _| std::io::copy(&mut content()?, pipe);
             ctr.import(feed, image.is_alias.then_some(&image.name), run.deadline)
                 .await?;
         } else {
@@ -131,6 +138,7 @@ pub async fn apply(
                 .pull(&image.name, run.deadline)
                 .await?;
         }
+        block_in_place(|| ctr.flush())?;
         if let Err(cause) = ctr.label(&image.name, &labels(image), run.deadline).await {
             let now = ctr
                 .list(run.deadline)

@@ -44,6 +44,14 @@ pub fn socket(config: &NodeConfig) -> AbsolutePath {
     (address.and_then(|path| path.parse().ok())).unwrap_or_else(|| AbsolutePath::known(SOCKET))
 }
 
+fn root(config: &NodeConfig) -> AbsolutePath {
+    let fragment = config.containerd.fragment().unwrap_or_default();
+    let root = fragment
+        .get("root")
+        .and_then(|root| root.as_str()?.parse().ok());
+    root.unwrap_or_else(ImageStore::usual_root)
+}
+
 /// The runc that nodeboot installs, if it does.
 pub fn runc(config: &NodeConfig) -> Option<&AbsolutePath> {
     Some(&config.asset(Program::Runc.asset())?.install.as_ref()?.path)
@@ -87,6 +95,7 @@ pub fn render<'a>(
         ctr: ctr(&binary),
         socket: socket(config),
         snapshotter: settings::DEFAULT_SNAPSHOTTER.into(),
+        root: root(config),
     };
     let mut pause_image = String::new();
     if config
