@@ -17,8 +17,8 @@ use crate::config::saved::Loaded;
 use crate::engine::Options;
 use crate::engine::report::{Action, Change, Outcome, Report, Status};
 use crate::host::{hosts_file, network};
-use crate::model::balancer;
 use crate::model::resource::Kind;
+use crate::model::{balancer, containerd};
 use crate::source::Deadline;
 
 pub const RUN_TIME: Duration = Duration::from_secs(600);
@@ -104,6 +104,10 @@ async fn converge(steward: &Steward) -> Result<Status> {
     if history.trial.is_some() || !Timeline::of_this_boot(&steward.agent.root).complete {
         drift.retain(|change| change.action != Action::Start);
     }
+    // Nor has an image that containerd is not there to show.
+    if (survey.report.changes.iter()).any(|change| change.resource == containerd::unit()) {
+        drift.retain(|change| change.resource.kind != Kind::Image);
+    }
     let mut only = Vec::new();
     if !repairs {
         report_drift(steward, &drift);
@@ -119,7 +123,7 @@ async fn converge(steward: &Steward) -> Result<Status> {
         );
     }
     let has_work = match repairs {
-        true => is_applying || !survey.report.changes.is_empty(),
+        true => is_applying || history.leaving.is_some() || !survey.report.changes.is_empty(),
         false => !only.is_empty(),
     };
     if !has_work {

@@ -40,6 +40,7 @@ impl Steward {
     pub fn load(agent: Agent) -> Result<Self> {
         super::require_live(&agent)?;
         let loaded = agent.saved()?;
+        crate::host::saved::sweep(&agent.root).unwrap_or_else(|cause| log::warn!("{cause:#}"));
         let node = loaded
             .config
             .uses_discovery()
@@ -138,7 +139,9 @@ impl Steward {
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        tokio::spawn(work(self.agent.clone())).await?
+        let outcome = tokio::spawn(work(self.agent.clone())).await;
+        crate::host::heap::trim();
+        outcome?
     }
 
     /// Notes how a run went, and restarts the daemon if the run has left that to it.

@@ -17,6 +17,11 @@ pub fn path(root: &Root, name: &str) -> Result<PathBuf> {
     root.follow(format!("{STATE_FOLDER}/daemon/{name}"))
 }
 
+/// Removes what a daemon that was killed left half written.
+pub fn sweep(root: &Root) -> Result<()> {
+    fs::sweep(&root.follow(format!("{STATE_FOLDER}/daemon"))?)
+}
+
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let content = fs::read(path)?.map(|bytes| stored::decode(&bytes));
     (content.transpose()).with_context(|| format!("cannot use {}", path.display()))
