@@ -88,6 +88,12 @@ enum Command {
     ContainerInit { dir: PathBuf },
     #[command(hide = true)]
     ContainerExec { dir: PathBuf, script: String },
+    #[command(hide = true)]
+    Trace {
+        at: String,
+        script: String,
+        command: Vec<String>,
+    },
 }
 
 /// When a story's guests stay up.
@@ -179,6 +185,11 @@ fn run(cli: Cli) -> Result<bool> {
         ),
         Command::ContainerInit { dir } => match container::init(&dir)? {},
         Command::ContainerExec { dir, script } => match container::exec(&dir, &script)? {},
+        Command::Trace {
+            at,
+            script,
+            command,
+        } => std::process::exit(crate::tracer::trace(&command, &at, &script)?),
     }
 }
 

@@ -20,6 +20,7 @@ pub mod network;
 pub mod payload;
 pub mod process;
 mod scenarios;
+mod tracer;
 pub mod wait;
 
 #[expect(

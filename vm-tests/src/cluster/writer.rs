@@ -24,6 +24,11 @@ pub struct Writer(Guest);
 
 impl Writer {
     pub fn start(cluster: &Cluster) -> Result<Self> {
+        Self::with_patience(cluster, 1)
+    }
+
+    /// It gives each write `seconds`, which blurs the gaps but suits a busy cluster.
+    pub fn with_patience(cluster: &Cluster, seconds: u32) -> Result<Self> {
         let guest = cluster.worker.clone();
         let config: Value = serde_yaml::from_str(&cluster.kubeconfig)?;
         let user = &config["users"][0]["user"];
@@ -44,7 +49,7 @@ impl Writer {
             )?;
         }
         guest.write("/root/writer/run", SCRIPT)?;
-        guest.run("cd /root/writer; touch acknowledged; systemd-run --quiet --unit writer --same-dir bash run")?;
+        guest.run(&format!("cd /root/writer; touch acknowledged; systemd-run --quiet --unit writer --same-dir bash run {seconds}"))?;
         let writer = Self(guest);
         writer.wait_for_more()?;
         Ok(writer)

@@ -155,6 +155,10 @@ impl Machine for Container {
         Ok(init)
     }
 
+    fn thaw(&self) {
+        self.cgroup.thaw();
+    }
+
     fn release(&self) -> Result<()> {
         std::fs::remove_file(self.dir.join("pid"))?;
         self.cgroup.remove()

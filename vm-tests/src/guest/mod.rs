@@ -29,6 +29,8 @@ pub(crate) trait Machine: Send + Sync {
     fn is_given_nodeboot(&self) -> bool {
         true
     }
+    /// Lets processes die that the machine itself had frozen.
+    fn thaw(&self) {}
     /// Frees what the machine held, once its process has ended.
     fn release(&self) -> Result<()>;
     /// The program and arguments that run one more argument as a shell script in the machine.
@@ -161,7 +163,10 @@ impl Guest {
         // The device is gone already if the guest turned itself off.
         let _ = network::ip(&format!("link delete {}", self.0.port.device()));
         process.kill()?;
-        process.wait()?;
+        wait_for(&format!("{} is off", self.name()), 300, || {
+            self.0.machine.thaw();
+            process.try_wait()?.context("its processes have not ended")
+        })?;
         self.0.machine.release()
     }
 

@@ -38,6 +38,8 @@ pub struct VmOptions {
     pub user_data: Option<Vec<u8>>,
     pub volumes: Vec<Volume>,
     pub system: System,
+    /// Slower on an idle host, but it wastes less of a busy one.
+    pub has_one_processor: bool,
 }
 
 /// What a VM's disk holds at first.
@@ -182,7 +184,11 @@ impl Machine for Vm {
             "-machine",
             "q35",
             "-smp",
-            "2",
+            if self.options.has_one_processor {
+                "1"
+            } else {
+                "2"
+            },
             "-m",
             "2048",
             "-display",

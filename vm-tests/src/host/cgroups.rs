@@ -145,6 +145,13 @@ impl Cgroup {
         Self(entries.collect())
     }
 
+    /// In cgroup v1 a frozen process outlives SIGKILL, and runc freezes a container as it makes it.
+    pub fn thaw(&self) {
+        let freezer = Hierarchy::Legacy("freezer".into());
+        let groups = self.0.iter().filter(|(hierarchy, _)| *hierarchy == freezer);
+        groups.for_each(|(_, dir)| thaw_tree(dir));
+    }
+
     /// Removes the group and all below it, once their processes have gone.
     pub fn remove(&self) -> Result<()> {
         wait_for("the guests' control groups are empty", 120, || {
@@ -153,6 +160,16 @@ impl Cgroup {
             })
         })
     }
+}
+
+/// Groups may go meanwhile, so nothing here is an error.
+fn thaw_tree(dir: &Path) {
+    let _ = fs::write(dir.join("freezer.state"), "THAWED");
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let groups = entries
+        .map(|entry| entry.path())
+        .filter(|path| path.is_dir());
+    groups.for_each(|group| thaw_tree(&group));
 }
 
 /// Unlike `remove_dir_all`, leaves the files alone: they are the kernel's, and go with the folder.

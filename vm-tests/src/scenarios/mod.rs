@@ -8,7 +8,7 @@ mod cgroup2;
 mod clock;
 mod cloud_init;
 mod families;
-mod full;
+mod faults;
 mod guests;
 pub mod ha;
 mod install;
@@ -115,7 +115,10 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("packages", packages::run, "The .deb, the .rpm, the arm64 binary, and the Terraform and Packer files"),
     extended("aws", aws::run, "On emulated AWS: config from S3, keys from SSM, seeds from tags, and joining by identity"),
     extended("volume", volume::run, "In VMs: a new member takes over the NVMe volume and the data of a destroyed one"),
-    extended("full", full::run, "Blocks or inodes run out: old files stay whole, and the next run converges"),
+    extended("kill", faults::kill::run, "SIGKILL after every step and at 200 random moments tears no file and loses no restart"),
+    extended("disk-full", faults::disk_full::run, "Blocks or inodes run out at 20 points: old files stay whole, and the next run converges"),
+    extended("power", faults::power::run, "QEMU is killed at 20 moments of a bootstrap or an upgrade, and the node comes back Ready"),
+    extended("chaos", faults::chaos::run, "15 minutes of seeded faults on three members lose no write, split nothing and leak nothing"),
     extended("vms", vms::run, "The lab itself: a VM takes user data and a volume, and loses unsynced writes"),
     extended("cgroup2", cgroup2::run, "The lab itself, run through sudo on a host with cgroup v2 only"),
 ];
