@@ -117,6 +117,9 @@ impl FromStr for Pinned {
             _ => (text, None),
         };
         let location = location.parse()?;
+        if matches!(&location, Location::Http(url) if url.fragment().is_some()) {
+            return Err("a URL may have one `#`, before its pin".into());
+        }
         if matches!(&location, Location::Http(url) if is_exposed(url) && pin.is_none()) {
             return Err(
                 "a config over plain HTTP from another host could be forged; use https, \
@@ -156,6 +159,8 @@ mod tests {
             "http://localhost.a.test/",
             "https://a.test/c#sha265=0",
             "https://a.test/c#0",
+            "https:/a.test/c#sha256=0#://",
+            &format!("https://a.test/c#ed25519=0#sha256={}", Sha256::of(b"")),
         ] {
             assert!(bad.parse::<Pinned>().is_err(), "{bad}");
         }
