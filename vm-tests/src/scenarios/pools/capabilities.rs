@@ -14,7 +14,7 @@ use crate::lab::Lab;
 
 /// What packages' scripts commonly do. The last line shows whose capabilities it had.
 const SCRIPT: &str = "#!/bin/sh -ex
-id demo || useradd --system demo
+systemd-sysusers --inline 'u demo -'
 cd /opt; rm -f program device; cp /bin/true program
 chown demo:demo program; chmod 2755 program
 /root/setcap cap_net_raw+p program
