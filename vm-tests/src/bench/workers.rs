@@ -54,8 +54,14 @@ pub fn run(lab: &Lab) -> Result<()> {
     network::ip(&format!("route add local {FLEET}/16 dev lo"))?;
     let plane = ControlPlane::without_kubernetes(lab, &MEMBERS, Value::Null)?;
     let (members, real) = (&plane.members, lab.boot("w1")?);
-    plane.join_worker(&real, &[Image::Pause])?;
+    lab.step("a real worker joins", || {
+        plane.join_worker(&real, &[Image::Pause])
+    })?;
     Overview::with_voters(&members[0], &MEMBERS)?;
+    // It would put the old addresses back.
+    in_parallel(members, |member| {
+        member.run("systemctl stop systemd-networkd.socket systemd-networkd")
+    })?;
     let authority = members[0].read("/etc/kubernetes/pki/ca.crt")?;
     let fleet = &Fleet {
         tls: https::tls(authority.as_bytes(), None)?,
@@ -70,14 +76,16 @@ pub fn run(lab: &Lab) -> Result<()> {
             scope.spawn(move || fleet.work(Ipv4Addr::from(FLEET.to_bits() + 1 + number), seed));
         }
         let mut rounds = || {
-            fleet.wait_for_all(members[0].address().v4())?;
+            lab.step("every worker has met a sidecar", || {
+                fleet.wait_for_all(members[0].address().v4())
+            })?;
             for round in 0..ROUNDS {
                 let member = &members[usize::from(round) % members.len()];
                 let address = Ipv4Addr::new(10, 77, 0, 200 + round);
                 let start = Instant::now();
                 readdress(member, address)?;
                 real.run(&format!(
-                    "until grep -q {address} /etc/hosts; do sleep 0.05; done"
+                    "timeout 30 sh -c 'until grep -q {address} /etc/hosts; do sleep 0.05; done'"
                 ))?;
                 real_worker.add(start.elapsed().as_secs_f64());
                 simulated.add((fleet.wait_for_all(address)? - start).as_secs_f64());
