@@ -89,7 +89,6 @@ pub fn run(lab: &Lab) -> Result<()> {
                 ))?;
                 real_worker.add(start.elapsed().as_secs_f64());
                 simulated.add((fleet.wait_for_all(address)? - start).as_secs_f64());
-                Overview::with_voters(member, &MEMBERS)?;
             }
             anyhow::Ok(())
         };
