@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use super::drift::{Applied, Causes, Wanted};
 use super::history::Standing;
 use super::timeline::{Span, Timeline};
-use super::{Agent, MIRROR_IDLE, receipts, render};
+use super::{Agent, Caution, MIRROR_IDLE, receipts, render};
 use crate::assets::{Cache, Fetcher, Request};
 use crate::config::assets::Download;
 use crate::config::saved::Loaded;
@@ -70,7 +70,7 @@ impl Agent {
             .engine
             .plan()
             .await?;
-        if loaded.config.has_daemon() && host::facts::wants_reboot(&self.root) {
+        if loaded.config.has_daemon() && host::facts::wants_reboot(&self.root).await {
             report.disruptions.push(NEEDS_REBOOT.into());
         }
         let refusal = self.check_step(loaded).err();
@@ -140,18 +140,22 @@ impl Agent {
         })
     }
 
-    /// Applies `loaded`, as a new generation if it differs from the one in force. The caller has
-    /// made [`Self::check_step`], unless the operator forces the step.
+    /// Applies `loaded`, as a new generation if it differs from the one in force.
     pub async fn apply(
         &self,
         loaded: &Loaded,
         options: Options,
+        caution: Caution,
         deadline: Deadline,
     ) -> Result<Report> {
         // A bad config is refused before even the lock is created.
         let mut run = self.prepare(loaded, options.clone(), deadline).await?;
         run.engine.check()?;
         let lock = self.lock(deadline).await?;
+        // Under the lock, since another run may have changed the versions in force.
+        if caution == Caution::Checked {
+            self.check_step(loaded)?;
+        }
         self.take_volume(loaded, deadline).await?;
         let loaded = &*self.admitted(loaded, &lock, deadline).await?;
         // The daemon may have saved newer facts while it held the lock.

@@ -28,6 +28,7 @@ pub async fn apply(globals: &Globals, options: Options, caution: Caution) -> Res
     let (deadline, agent) = (globals.deadline(), globals.agent().await?);
     let loaded = globals.resolved_config(&agent, deadline).await?;
     if caution == Caution::Checked {
+        // A step that is refused needs no snapshot.
         agent.check_step(&loaded)?;
         if loaded.config.runs_etcd()
             && let Ok(node) = Node::load(agent.clone())
@@ -37,7 +38,7 @@ pub async fn apply(globals: &Globals, options: Options, caution: Caution) -> Res
                 .context("etcd is upgraded only after a snapshot; --force does without")?;
         }
     }
-    agent.apply(&loaded, options, deadline).await
+    agent.apply(&loaded, options, caution, deadline).await
 }
 
 /// Prints what a run did, and says how the command ends.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::flags::Globals;
 use super::go_flags::NODEUP;
 use super::{Exit, apply, output, plan};
-use crate::agent::{self, Agent, loading};
+use crate::agent::{self, Agent, Caution, loading};
 use crate::clients::kops_controller::AlreadyJoined;
 use crate::compat::kops::Boot;
 use crate::config::foreign::Errand;
@@ -114,7 +114,11 @@ async fn attempt(globals: &Globals, args: &Args, deadline: Deadline) -> Result<E
     };
     let report = match is_dry {
         true => agent.plan(&loaded, options, deadline).await?,
-        false => agent.apply(&loaded, options, deadline).await?,
+        false => {
+            agent
+                .apply(&loaded, options, Caution::Checked, deadline)
+                .await?
+        }
     };
     match (globals.json, is_dry) {
         (true, _) => output::json(&described(&report, &loaded, &agent, deadline).await?)?,

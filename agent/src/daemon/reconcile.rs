@@ -12,7 +12,7 @@ use super::steward::Steward;
 use super::{etcd, reporter};
 use crate::agent::history::History;
 use crate::agent::runs::NEEDS_REBOOT;
-use crate::agent::{Agent, generations, loading};
+use crate::agent::{Agent, Caution, generations, loading};
 use crate::clients::kubernetes::text;
 use crate::config::NodeConfig;
 use crate::config::daemon::Permission;
@@ -98,7 +98,7 @@ async fn round(steward: &Steward, memory: Memory, rereads: bool) -> Result<()> {
         Err(_) => steward.board.borrow().failure.clone(),
     };
     steward.update(|board| board.failure = failure);
-    if steward.settings().reboot && facts::wants_reboot(&steward.agent.root) {
+    if steward.settings().reboot && facts::wants_reboot(&steward.agent.root).await {
         return reboot(steward).await;
     }
     steward.update(|board| board.pending = None);
@@ -200,9 +200,8 @@ async fn take_up(steward: &Steward, candidate: Candidate, is_new_node: bool) -> 
     }
     let apply = async move |agent: Agent| {
         anyhow::ensure!(agent.paused().is_none(), "the node has been paused");
-        agent
-            .apply(&loaded, Options::default(), Deadline::after(RUN_TIME))
-            .await
+        let deadline = Deadline::after(RUN_TIME);
+        (agent.apply(&loaded, Options::default(), Caution::Checked, deadline)).await
     };
     let report = steward.work(apply).await?;
     let number = steward

@@ -90,15 +90,14 @@ pub fn agent_binary(root: &Root) -> Result<AgentBinary> {
 }
 
 /// Whether an update of the system needs a reboot. Debian's and Flatcar's say so, and dnf's do not.
-pub fn wants_reboot(root: &Root) -> bool {
-    let has_new_core = || {
-        // A time to come is from a wrong clock, and no reboot would put it in the past.
-        let is_in_this_boot =
-            |at: &SystemTime| at.elapsed().is_ok_and(|age| age < kernel::boot_age());
+pub async fn wants_reboot(root: &Root) -> bool {
+    // A time to come is from a wrong clock, and no reboot would put it in the past.
+    let is_in_this_boot = |at: &SystemTime| at.elapsed().is_ok_and(|age| age < kernel::boot_age());
+    let has_new_core = async {
         os(root).is_ok_and(|os| os.family() == Some(Family::RedHat))
-            && rpm::core_installations().iter().any(is_in_this_boot)
+            && rpm::core_installations().await.iter().any(is_in_this_boot)
     };
-    root.is_live() && (Path::new("/run/reboot-required").exists() || has_new_core())
+    root.is_live() && (Path::new("/run/reboot-required").exists() || has_new_core.await)
 }
 
 pub fn has_selinux(root: &Root) -> Result<bool> {

@@ -13,6 +13,9 @@ use crate::source::Deadline;
 /// One line for each package.
 const FORMAT: &str = "%{NAME} %{EPOCHNUM}:%{VERSION}-%{RELEASE}[ %{PROVIDENAME}]\n";
 
+/// rpm waits for as long as another program holds its database.
+const QUERY_TIME: Duration = Duration::from_secs(20);
+
 const CORE: [&str; 5] = [
     "kernel",
     "glibc",
@@ -75,13 +78,17 @@ impl Database {
     }
 }
 
-/// When packages that only a reboot puts into use were installed.
-pub fn core_installations() -> Vec<SystemTime> {
+/// When packages that only a reboot puts into use were installed. None, if rpm does not say.
+pub async fn core_installations() -> Vec<SystemTime> {
     let mut rpm = command("rpm");
     rpm.args(["--query", "--nodigest", "--nosignature", "--whatprovides"]);
     rpm.args(["--queryformat", "%{INSTALLTIME}\n"]).args(CORE);
     // It fails if one of them is not installed, and still tells of the others.
-    let listing = rpm.as_std_mut().output().map(|output| output.stdout);
+    let output = async {
+        let child = command::spawn(&mut rpm)?;
+        command::wait(&rpm, child, Deadline::after(QUERY_TIME)).await
+    };
+    let listing = output.await.map(|output| output.stdout);
     let time = |line: &str| UNIX_EPOCH.checked_add(Duration::from_secs(line.parse().ok()?));
     (String::from_utf8_lossy(&listing.unwrap_or_default()).lines())
         .filter_map(time)
