@@ -323,7 +323,11 @@ fn report(run: &Run, plan: &Plan, executed: Option<Executed>, started: Instant) 
 
 /// The record of the last run, for whoever looks at the node later.
 fn save_report(run: &Run, report: &Report) -> Result<()> {
-    let record = serde_json::json!({"format": 1, "ended": saved::now(), "config": run.scope, "report": report});
+    let record = serde_json::json!({"ended": saved::now(), "config": run.scope, "report": report});
     let path = run.root.locate(LAST_RUN)?;
-    fs::write(&path, record.to_string().as_bytes(), Mode::PRIVATE)
+    fs::write(
+        &path,
+        crate::stored::encode(&record).as_bytes(),
+        Mode::PRIVATE,
+    )
 }

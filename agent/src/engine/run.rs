@@ -117,12 +117,14 @@ impl Run {
 
     /// The restarts that a change to `id` will owe. A tree that is not running owes none.
     pub fn debts(&self, id: &ResourceId) -> Vec<Event> {
-        let debt = || Debt {
-            boot: self.boot.clone(),
-            replacing: None,
-        };
         let units = self.watchers(id).filter(|_| self.root.is_live());
-        (units.map(|unit| Event::Restart(unit.clone(), Some(debt())))).collect()
+        units.map(|unit| self.owe(unit, None)).collect()
+    }
+
+    /// A restart that `unit` is owed. With `replacing`, any other invocation pays it.
+    pub fn owe(&self, unit: &UnitName, replacing: Option<String>) -> Event {
+        let boot = self.boot.clone();
+        Event::Restart(unit.clone(), Some(Debt { boot, replacing }))
     }
 
     /// Says that this run's config wants `resource`, unless the state says just that already.

@@ -143,7 +143,7 @@ pub fn place(run: &Run, placings: &[Placing], mut events: Vec<Event>) -> Result<
     announce(run, placings, &reals, &mut events)?;
     run.ledger.commit(events)?;
     let outcome = carry_out(placings, &reals);
-    for placing in placings.iter().filter(|_| reloads) {
+    for placing in placings {
         match placing.what {
             _ if !concerns_systemd(run, [placing.path].into_iter()) => {}
             What::Nothing => *run.unread() = Unread::everything(),

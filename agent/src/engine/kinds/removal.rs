@@ -7,7 +7,7 @@ use super::{hosts, image, immutable, unit};
 use crate::config::values::UnitName;
 use crate::engine::report::{Action, Change};
 use crate::engine::run::Run;
-use crate::engine::state::{Debt, Detail, Event, Original};
+use crate::engine::state::{Detail, Event, Original};
 use crate::engine::tree;
 use crate::host::systemd::{Activity, Job};
 use crate::model::resource::{Kind, ResourceId};
@@ -52,7 +52,7 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
                 let name: UnitName = id.name.parse().map_err(anyhow::Error::msg)?;
                 let goes = |input| ids.contains(&input) && !run.held_by(input).is_empty();
                 if inputs.iter().any(goes) {
-                    debts.push(owe(run, &name, None));
+                    debts.push(run.owe(&name, None));
                 }
                 restarts.push((id, name));
             }
@@ -68,7 +68,7 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
             // From here on a new invocation counts as the restart, even if we are killed meanwhile.
             block_in_place(|| {
                 run.ledger
-                    .commit(vec![owe(run, name, Some(status.invocation))])
+                    .commit(vec![run.owe(name, Some(status.invocation))])
             })?;
             run_if_up(run, Job::Restart, id).await?;
         }
@@ -83,11 +83,6 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
         .chain(unit.map(|unit| Event::Restart(unit, None)))
     };
     block_in_place(|| run.ledger.commit(ids.iter().flat_map(forget).collect()))
-}
-
-fn owe(run: &Run, unit: &UnitName, replacing: Option<String>) -> Event {
-    let boot = run.boot.clone();
-    Event::Restart(unit.clone(), Some(Debt { boot, replacing }))
 }
 
 async fn run_if_up(run: &Run, job: Job, unit: &ResourceId) -> Result<()> {

@@ -10,7 +10,7 @@ use super::Verdict;
 use crate::config::values::{AbsolutePath, UnitName};
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
-use crate::engine::state::{Debt, Detail, Event};
+use crate::engine::state::{Detail, Event};
 use crate::engine::succession;
 use crate::engine::tree::{self, Placing, What};
 use crate::host::command::{self, command};
@@ -224,12 +224,8 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
         return Ok(Outcome::Done);
     };
     // From here on a new invocation counts as the restart, even if we are killed meanwhile.
-    let debt = Debt {
-        boot: run.boot.clone(),
-        replacing: Some(status.invocation),
-    };
     let events = vec![
-        Event::Restart(unit.name.clone(), Some(debt)),
+        run.owe(&unit.name, Some(status.invocation)),
         Event::Settled(resource.id.clone(), None),
     ];
     block_in_place(|| run.ledger.commit(events))?;
