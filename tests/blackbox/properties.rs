@@ -118,19 +118,12 @@ const SECTIONS: [(&str, [&str; 2]); 9] = [
 
 fn worker(random: &mut Rng) -> String {
     let mut config = String::from(
-        "versions: {kubernetes: 1.34.3, containerd: 2.1.7}
-daemon: {enabled: false}
-\
-         kubelet: {binary: /bin/kubelet}
-containerd: {binary: /bin/containerd}
-",
+        "versions: {kubernetes: 1.34.3, containerd: 2.1.7}\ndaemon: {enabled: false}\n\
+         kubelet: {binary: /bin/kubelet}\ncontainerd: {binary: /bin/containerd}\n",
     );
     for (section, values) in SECTIONS {
         if let Some(value) = values.get(random.usize(..3)) {
-            config += &format!(
-                "{section}: {value}
-"
-            );
+            config += &format!("{section}: {value}\n");
         }
     }
     config
@@ -172,19 +165,10 @@ fn explore(last_run: &str, mut next_config: impl FnMut(&mut Rng) -> String) {
         let (mut history, mut config) = (format!("seed {seed}"), String::new());
         for _ in 0..4 {
             config = next_config(&mut random);
-            history += &format!(
-                "
----
-{config}"
-            );
+            history += &format!("\n---\n{config}");
             assert_laws(&node, &config, &history);
         }
-        history += &format!(
-            "
----
-drift in {:?}",
-            drift(&mut random, &node)
-        );
+        history += &format!("\n---\ndrift in {:?}", drift(&mut random, &node));
         assert_laws(&node, &config, &history);
         node.configure("").run(last_run).exits(0);
         assert_eq!(node.tree(), used_node().tree(), "{history}");

@@ -265,6 +265,11 @@ fn bad_usage_changes_nothing() {
         ("apply --timeout soon", "not a duration"),
         ("apply --facts absent", "cannot read absent"),
         ("apply --config ftp://a/b", "cannot read `ftp://`"),
+        ("daemon", "takes no --root"),
+        ("etcd members", "takes no --root"),
+        ("enrol", "takes no --root"),
+        ("disk settings.json", "takes no --root"),
+        ("boot apply", "takes no --root"),
     ] {
         node.run(line).exits(2).says(message);
     }

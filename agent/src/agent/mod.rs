@@ -201,6 +201,11 @@ impl Agent {
         RunLock::acquire(&self.root, deadline).await
     }
 
+    pub fn require_live(&self) -> Result<(), Problems> {
+        let message = "this command works on the running machine, and takes no --root";
+        (self.root.is_live().then_some(())).ok_or_else(|| Problems::one(message))
+    }
+
     pub fn require_privileges(&self) -> Result<()> {
         if self.root.is_live() {
             let needed = [

@@ -39,7 +39,7 @@ pub async fn run(globals: &Globals, step: Step) -> Result<Exit> {
 
 async fn bootstrap(agent: &Agent) -> Result<Exit> {
     // The saved arguments are the node's own, and would change the running machine.
-    anyhow::ensure!(agent.root.is_live(), "`boot apply` cannot use --root");
+    agent.require_live()?;
     // A machine that never joins may have no way in but its console.
     logging::echo_on_console();
     let saved = install::saved_arguments(&agent.root)?;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use caps::Capability;
 use serde::Deserialize;
 
@@ -27,7 +27,7 @@ struct Settings {
 
 pub async fn run(globals: &Globals, Args { settings }: Args) -> Result<Exit> {
     let agent = globals.agent().await?;
-    ensure!(agent.root.is_live(), "`disk` cannot use --root");
+    agent.require_live()?;
     agent.require_privileges()?;
     capabilities::require(&[Capability::CAP_SYS_ADMIN], "to mount a disk")?;
     let missing = || format!("there is no {}", settings.display());

@@ -78,14 +78,6 @@ pub async fn run(agent: Agent) -> Result<()> {
     }
 }
 
-fn require_live(agent: &Agent) -> Result<()> {
-    let message = "this command works on the running machine, and takes no --root";
-    match agent.root.is_live() {
-        true => Ok(()),
-        false => Err(crate::config::Problems::one(message).into()),
-    }
-}
-
 /// The loops of a node whose control plane nodeboot runs.
 async fn serve_cluster(node: &Node, bell: &Notify, cleared: &watch::Sender<bool>) -> Result<()> {
     let etcd = async {

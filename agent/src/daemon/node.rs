@@ -35,7 +35,7 @@ pub struct Node {
 
 impl Node {
     pub fn load(agent: Agent) -> Result<Self> {
-        super::require_live(&agent)?;
+        agent.require_live()?;
         let loaded = agent.saved()?;
         let Loaded {
             config, secrets, ..

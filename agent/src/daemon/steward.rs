@@ -38,7 +38,7 @@ pub struct Steward {
 
 impl Steward {
     pub fn load(agent: Agent) -> Result<Self> {
-        super::require_live(&agent)?;
+        agent.require_live()?;
         let loaded = agent.saved()?;
         crate::host::saved::sweep(&agent.root).unwrap_or_else(|cause| log::warn!("{cause:#}"));
         let node = loaded
