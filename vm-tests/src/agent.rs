@@ -36,9 +36,15 @@ pub enum Status {
 }
 
 #[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Change {
     pub resource: String,
     pub action: String,
+    /// Both are 0 in a plan.
+    #[serde(default)]
+    pub start_millis: f64,
+    #[serde(default)]
+    pub millis: f64,
 }
 
 impl Report {
@@ -116,7 +122,10 @@ impl std::fmt::Display for Report {
             "{:?}, with exit code {:?}",
             self.status, self.code
         )?;
-        for Change { resource, action } in &self.changes {
+        for Change {
+            resource, action, ..
+        } in &self.changes
+        {
             writeln!(formatter, "  {action} {resource}")?;
         }
         for message in self.warnings.iter().chain(&self.errors) {

@@ -123,7 +123,8 @@ pub fn tolerate_a_full_host() -> Value {
     })
 }
 
-fn images() -> Vec<Image<'static>> {
+/// What a member of the control plane runs, besides etcd.
+pub fn images() -> Vec<Image<'static>> {
     [&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat()
 }
 

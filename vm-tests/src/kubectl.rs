@@ -76,7 +76,7 @@ impl Kubectl {
 
     /// For a node that is not named after its guest.
     pub fn wait_until_ready_as(&self, name: &str, guest: &Guest) -> Result<()> {
-        let boot = guest.run("cat /proc/sys/kernel/random/boot_id")?;
+        let boot = guest.boot_id()?;
         wait_for(&format!("the node {name} is Ready"), 300, || {
             let status = &self.get(&format!("node/{name}"))?["status"];
             ensure!(

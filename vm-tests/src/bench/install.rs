@@ -53,7 +53,7 @@ pub fn throttled(lab: &Lab) -> Result<()> {
         latency: Duration::from_millis(50),
         bytes_per_second: 25e6,
     });
-    let [cold, _] = contest.run(5, || Ok(()))?;
+    let [cold] = contest.run(5, || Ok(()))?;
     print("Cold install, at 50 ms and 25 MB/s a connection", &cold);
     Ok(())
 }
@@ -103,14 +103,14 @@ impl Contest {
         })
     }
 
-    /// By work (cold, no-op), then by installer. They take turns, with each other and with
+    /// By work (cold, and no-op if `WORKS` is 2), then by installer. They take turns, with each other and with
     /// `beside`, so that all meet the same noise.
-    fn run(
+    fn run<const WORKS: usize>(
         &self,
         rounds: usize,
         mut beside: impl FnMut() -> Result<()>,
-    ) -> Result<[[Samples; 2]; 2]> {
-        let mut results: [[Samples; 2]; 2] = Default::default();
+    ) -> Result<[[Samples; 2]; WORKS]> {
+        let mut results = [(); WORKS].map(|()| <[Samples; 2]>::default());
         for round in 0..PROBED_ROUNDS + rounds {
             for (index, installer) in self.installers.iter().enumerate() {
                 installer.clear()?;

@@ -113,7 +113,7 @@ impl Bench<'_> {
 
     /// The seconds from the start of `script` until the Node is Ready, and what the script printed.
     fn until_ready(&mut self, guest: &Guest, script: &str) -> Result<(f64, String)> {
-        let boot = peer::boot_id(guest)?;
+        let boot = guest.boot_id()?;
         peer::settle(self.lab, std::slice::from_ref(guest))?;
         thread::scope(|scope| {
             let start = Instant::now();

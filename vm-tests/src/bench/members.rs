@@ -10,9 +10,9 @@ use crate::agent::{APPLY, CONFIG_DIR, config_file};
 use crate::cluster::{MEMBERS, NAME, Overview};
 use crate::files;
 use crate::guest::Guest;
-use crate::kubeadm::{self, CERTIFICATE_KEY, TOKEN, tolerate_a_full_host};
+use crate::kubeadm::{self, CERTIFICATE_KEY, TOKEN, images, tolerate_a_full_host};
 use crate::lab::Lab;
-use crate::payload::{Containerd, Image, KUBERNETES, REGISTRY};
+use crate::payload::{Containerd, Image, REGISTRY};
 use crate::process::Run;
 use crate::wait::in_parallel;
 
@@ -58,10 +58,6 @@ fn on_all(guests: &[Guest], script: &str) -> Result<()> {
     in_parallel(guests, |guest| guest.run(script)).map(drop)
 }
 
-fn images() -> Vec<Image<'static>> {
-    [&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat()
-}
-
 /// The seconds until every API server is ready, which takes a voting etcd, every Node is Ready, and
 /// both controllers have had a leader. `start` returns an administrator's kubeconfig.
 fn until_healthy(
@@ -69,7 +65,7 @@ fn until_healthy(
     guests: &[Guest],
     start: impl FnOnce() -> Result<String>,
 ) -> Result<f64> {
-    let boots = in_parallel(guests, peer::boot_id)?;
+    let boots = in_parallel(guests, Guest::boot_id)?;
     peer::settle(lab, guests)?;
     table::seconds(|| {
         let kubeconfig = start()?;

@@ -54,7 +54,3 @@ pub fn settle(lab: &Lab, guests: &[Guest]) -> Result<()> {
     }
     table::settle_disk(&lab.scratch("bench")?)
 }
-
-pub fn boot_id(guest: &Guest) -> Result<String> {
-    guest.run("cat /proc/sys/kernel/random/boot_id")
-}

@@ -3,24 +3,12 @@
 use std::fmt::Write;
 
 use anyhow::Result;
-use serde::Deserialize;
+
+use crate::agent::Report;
 
 const LABELS: f64 = 230.0;
 const PLOT: f64 = 520.0;
 const ROW: usize = 22;
-
-#[derive(Deserialize)]
-struct Report {
-    changes: Vec<Change>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Change {
-    resource: String,
-    start_millis: f64,
-    millis: f64,
-}
 
 #[derive(Debug, PartialEq)]
 struct Bar {

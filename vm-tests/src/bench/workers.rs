@@ -125,28 +125,28 @@ impl Fleet {
         (known().and_then(|times| times.into_iter().max())).context("nobody knows it")
     }
 
-    /// Asks its favourite on a kept connection. If that is slow, it asks the others and keeps one.
+    /// Asks its favourite on a kept connection. If that is slow, it asks the others at once and keeps one.
     fn work(&self, own: Ipv4Addr, seed: Ipv4Addr) {
-        let (mut favourite, mut roster) = (None::<Client>, Roster::new());
+        let (mut favourite, roster) = (None::<Client>, Mutex::<Roster>::default());
         thread::sleep(PAUSE.mul_f64(fastrand::f64()));
         while !self.is_over.load(Ordering::Relaxed) {
             let has_answered =
-                (favourite.as_mut()).is_some_and(|client| self.ask(client, &mut roster).is_ok());
+                (favourite.as_mut()).is_some_and(|client| self.ask(client, &roster).is_ok());
             if !has_answered {
                 let slow = favourite.take().map(|client| *client.to.ip());
-                let mut others = Vec::from_iter(roster.values().map(|record| record.addresses[0]));
+                let address = |record: &Record| record.addresses[0];
+                let mut others = Vec::from_iter(roster.lock().unwrap().values().map(address));
                 others.retain(|other| Some(*other) != slow);
                 others.extend(others.is_empty().then_some(seed));
-                let answered = others
-                    .into_iter()
-                    .filter_map(|to| self.meet(own, to, &mut roster).ok());
-                favourite = fastrand::choice(Vec::from_iter(answered));
+                let ask = |to| Ok(self.meet(own, to, &roster).ok());
+                let answered = in_parallel(others, ask).unwrap_or_default();
+                favourite = fastrand::choice(Vec::from_iter(answered.into_iter().flatten()));
             }
             thread::sleep(PAUSE.mul_f64(0.8 + 0.2 * fastrand::f64()));
         }
     }
 
-    fn meet(&self, own: Ipv4Addr, to: Ipv4Addr, roster: &mut Roster) -> Result<Client> {
+    fn meet(&self, own: Ipv4Addr, to: Ipv4Addr, roster: &Mutex<Roster>) -> Result<Client> {
         let name = format!("sidecar.internal.{NAME}");
         let mut client = Client::new(self.tls.clone(), &name, SocketAddrV4::new(to, 6445))?;
         (client.from, client.timeout) = (own, TIMEOUT);
@@ -172,8 +172,10 @@ impl Fleet {
         Ok(read.entry(answer).or_insert(records).clone())
     }
 
-    fn ask(&self, client: &mut Client, roster: &mut Roster) -> Result<()> {
-        for new in self.records(client.get("/v1/roster")?)? {
+    fn ask(&self, client: &mut Client, roster: &Mutex<Roster>) -> Result<()> {
+        let records = self.records(client.get("/v1/roster")?)?;
+        let mut roster = roster.lock().unwrap();
+        for new in records {
             let old = roster.get(&new.member);
             if old.is_some_and(|old| old.sequence >= new.sequence) {
                 continue;

@@ -20,6 +20,7 @@ use crate::network::{self, Address, BRIDGE, Port};
 use crate::payload::debian;
 use crate::process::{OWN_PROGRAM, Run, isolated, on_own_thread};
 
+pub(super) const NETWORK_FILE: &str = "/etc/systemd/network/10-lab.network";
 /// Capabilities whose effects no namespace confines.
 const WITHHELD: [Capability; 11] = [
     Capability::CAP_AUDIT_CONTROL,
@@ -92,7 +93,7 @@ impl Container {
             files::symlink(ANY_RELEASE, upper.join("usr/lib/modules").join(release))?;
         }
         files::write(
-            upper.join("etc/systemd/network/10-lab.network"),
+            upper.join(NETWORK_FILE.trim_start_matches('/')),
             address.networkd_config(),
         )
     }

@@ -200,6 +200,19 @@ impl Guest {
         Ok(address)
     }
 
+    /// Gives a running container a new address, so that its connections fall silent.
+    pub fn move_while_running(&self) -> Result<Address> {
+        let address = self.0.network.allocate()?;
+        self.write(container::NETWORK_FILE, address.networkd_config())?;
+        self.run("networkctl reload")?;
+        self.state().address = address;
+        Ok(address)
+    }
+
+    pub fn boot_id(&self) -> Result<String> {
+        self.run("cat /proc/sys/kernel/random/boot_id")
+    }
+
     /// Silently drops all the guest's traffic until `heal`. Commands still reach a container.
     pub fn partition(&self) -> Result<()> {
         self.set_partitioned(true)

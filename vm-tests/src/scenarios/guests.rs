@@ -119,13 +119,10 @@ pub fn run(lab: &Lab) -> Result<()> {
     lab.step(
         "a disk survives a reboot and a power cut, and a blank one is blank",
         || {
-            let boot_id = a.read("/proc/sys/kernel/random/boot_id")?;
+            let boot_id = a.boot_id()?;
             a.write("/root/note", "kept")?;
             a.reboot()?;
-            ensure!(
-                a.read("/proc/sys/kernel/random/boot_id")? != boot_id,
-                "the boot ID is the same"
-            );
+            ensure!(a.boot_id()? != boot_id, "the boot ID is the same");
             a.cut_power()?;
             a.boot()?;
             a.expect("cat /root/note", "kept")?;

@@ -209,7 +209,7 @@ impl Rig<'_> {
     fn expect_recovery(&self, release: &Release, pod: &str) -> Result<()> {
         let (vm, kubectl) = (&self.vm, &self.control.kubectl);
         // Asked from outside, since every command slows the emulated node down.
-        let boot = vm.run("cat /proc/sys/kernel/random/boot_id")?;
+        let boot = vm.boot_id()?;
         wait_for("the Node reports the config's versions", 600, || {
             std::thread::sleep(Duration::from_secs(2));
             let info = &kubectl.get("node/vm")?["status"]["nodeInfo"];
