@@ -3,43 +3,51 @@
 use anyhow::{Context, Result, ensure};
 
 use super::setting;
-use super::site::{FOLDERS, OPERATIONS, Operation, Site};
+use super::site::{OPERATIONS, Operation, Site};
 use crate::lab::Lab;
 use crate::process::Outcome;
 
 const USE_UP: [(&str, &str); 2] = [
-    ("blocks", "cat /dev/zero >/mnt/small/filler || true"),
-    (
-        "inodes",
-        "n=0; while true >/mnt/small/filler$((n += 1)); do :; done",
-    ),
+    ("blocks", "cat /dev/zero >filler || true"),
+    ("inodes", "n=0; while true >filler$((n += 1)); do :; done"),
 ];
-const ADVICE: &str = "free some blocks or inodes on the filesystem at /";
+/// Each filesystem, and the folders that are on it.
+const FILESYSTEMS: [(&str, &[&str]); 2] = [
+    ("files", &["/opt", "/etc/systemd/system"]),
+    ("state", &["/var/lib/nodeboot", "/var/cache/nodeboot"]),
+];
 /// A run that is nearly over may need no more room. Such a point does not count.
 const POINTS: usize = 20;
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let site = lab.step("an install, an upgrade and a rollback are traced, on one small filesystem", || {
+    let site = lab.step("an install, an upgrade and a rollback are traced, on small filesystems", || {
         let guest = lab.boot("host")?;
-        guest.run(&format!(
-            "mkdir /mnt/small; mount -t tmpfs -o size=2m,nr_inodes=256 small /mnt/small
-             for folder in {FOLDERS}; do
-                 mkdir -p $folder; cp -a --parents $folder /mnt/small; mount --bind /mnt/small$folder $folder
-             done"
-        ))?;
+        for (name, folders) in FILESYSTEMS {
+            guest.run(&format!(
+                "mkdir /mnt/{name}; mount -t tmpfs -o size=2m,nr_inodes=256 {name} /mnt/{name}
+                 for folder in {}; do
+                     mkdir -p $folder; cp -a --parents $folder /mnt/{name}; mount --bind /mnt/{name}$folder $folder
+                 done",
+                folders.join(" ")
+            ))?;
+        }
         Site::new(lab, guest)
     })?;
-    let rounds = setting("ROUNDS")?.unwrap_or(12_usize);
+    let rounds = setting("ROUNDS")?.unwrap_or(18_usize);
     let mut points = 0;
     for round in 0..rounds {
         for (index, operation) in OPERATIONS.into_iter().enumerate() {
             let steps = &site.reference(operation).steps;
             let step = &steps[steps.len() * round / rounds];
             let (what, use_up) = USE_UP[(round + index) % 2];
+            let full = [&FILESYSTEMS[..1], &FILESYSTEMS[1..], &FILESYSTEMS][(round + index) % 3];
+            let names = Vec::from_iter(full.iter().map(|(name, _)| *name)).join(" ");
+            let use_up = format!("for name in {names}; do cd /mnt/$name; {use_up}; done");
+            let folders = Vec::from_iter(full.iter().flat_map(|(_, folders)| *folders).copied());
             lab.step(
-                &format!("{operation:?}: {what} run out after `{step}`"),
+                &format!("{operation:?}: {what} run out for [{names}] after `{step}`"),
                 || {
-                    points += usize::from(run_out(&site, operation, step, use_up)?);
+                    points += usize::from(run_out(&site, operation, step, &use_up, &folders)?);
                     Ok(())
                 },
             )?;
@@ -51,24 +59,33 @@ pub fn run(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether the run failed.
-fn run_out(site: &Site, operation: Operation, step: &str, use_up: &str) -> Result<bool> {
-    let failed = has_failed(&site.attempt_traced(operation, step, use_up)?)?;
+/// `use_up` fills the filesystems of `folders`. Returns whether the run failed.
+fn run_out(
+    site: &Site,
+    operation: Operation,
+    step: &str,
+    use_up: &str,
+    folders: &[&str],
+) -> Result<bool> {
+    let failed = has_failed(&site.attempt_traced(operation, step, use_up)?, folders)?;
     site.expect_nothing_torn(operation)?;
     // As the daemon would, with whatever the failed run gave back used up too.
     site.guest.run(&use_up.replace("filler", "filler-more"))?;
-    has_failed(&site.repeat(operation)?).context("in a second run without room")?;
+    has_failed(&site.repeat(operation)?, folders).context("in a second run without room")?;
     site.expect_nothing_torn(operation)?;
 
-    site.guest.run("rm -f /mnt/small/filler*")?;
+    site.guest.run("rm -f /mnt/*/filler*")?;
     site.expect_to_finish(operation).map(|()| failed)
 }
 
-fn has_failed(outcome: &Outcome) -> Result<bool> {
+fn has_failed(outcome: &Outcome, full: &[&str]) -> Result<bool> {
     let Outcome { code, stderr, .. } = outcome;
+    let advice = stderr.split("free some blocks or inodes on the filesystem at ");
+    let named = Vec::from_iter(advice.skip(1).filter_map(|rest| rest.split(' ').next()));
+    let is_right = !named.is_empty() && named.iter().all(|folder| full.contains(folder));
     ensure!(
-        outcome.succeeded() || *code == Some(1) && stderr.contains(ADVICE),
-        "it should say which filesystem is full, but exited with {code:?}:\n{stderr}"
+        outcome.succeeded() || *code == Some(1) && is_right,
+        "it should say that one of {full:?} is full, but exited with {code:?}:\n{stderr}"
     );
     Ok(!outcome.succeeded())
 }

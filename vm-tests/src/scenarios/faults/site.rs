@@ -15,8 +15,6 @@ use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::process::{OWN_PROGRAM, Outcome, Run, isolated, quote};
 
-/// Every folder that the operations change.
-pub const FOLDERS: &str = "/opt /etc/systemd/system /var/lib/nodeboot /var/cache/nodeboot";
 const TEMPORARY: &str = ".nodeboot-tmp-";
 const PLAN: &str = "nodeboot plan --check --cloud none --config /root/node.yaml";
 const LOOK: &str = include_str!("../../../guest-files/look.sh");
