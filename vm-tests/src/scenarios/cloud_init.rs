@@ -1,6 +1,6 @@
 //! A stock system with real cloud-init is given nothing but the output of `user-data`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use crate::delivery::{BINARY_PATH, locked_config, user_data, wait_until_applied};
@@ -47,6 +47,11 @@ pub fn run(lab: &Lab) -> Result<()> {
             )
         },
     )?;
+    lab.step("cloud-init was never restarted", || {
+        let runs = "journalctl -o json --output-fields INVOCATION_ID UNIT=cloud-final.service UNIT=cloud-config.service \
+            | grep -o '\"INVOCATION_ID\":\"[0-9a-f]*' | sort -u | wc -l";
+        vm.expect(runs, "2").context("two of its units should have run once each")
+    })?;
     lab.step("cloud-init's schema accepts the user data", || {
         let schema = "cloud-init schema --config-file /var/lib/cloud/instance/user-data.txt";
         vm.run(&format!("{schema} | grep '^Valid schema'"))
