@@ -108,7 +108,9 @@ pub fn render(
         };
         let service = UnitFile::section("Service")
             .command("ExecStartPre", &check)
-            .command("ExecStart", &start);
+            .command("ExecStart", &start)
+            // Restarts it on a new address, or it would wait minutes on connections from the old one.
+            .set_list("X-Addresses", kubelet::node_addresses(config, facts));
         inputs.push(out.add(service.dropin(UNIT)));
         inputs.push(out.add(Entry::file(
             CONFIG,
@@ -176,7 +178,7 @@ fn own_leaf(config: &NodeConfig, plane: &ControlPlane, facts: &Facts) -> LeafSpe
     }
 }
 
-/// It holds no address, so that a new one needs no restart. Go takes 0.0.0.0 for both families.
+/// It holds no address, so that a peer's new one needs no restart. Go takes 0.0.0.0 for both families.
 fn settings(config: &Etcd, names: &Names, seat: &Seat) -> Value {
     let tls = |stem: &str| json!({"cert-file": format!("{stem}.crt"), "key-file": format!("{stem}.key"), "trusted-ca-file": CA, "client-cert-auth": true});
     let members = seat.joined.iter().chain([&seat.member]);

@@ -84,7 +84,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("failover", ha::failover, "etcd's leader loses power, and a worker has the API again within 5 s"),
     extended("partition", ha::partition, "A member is cut off and let back, and there is never a second cluster"),
     extended("replace", ha::replace, "A member comes back with a blank disk, and is replaced unaided"),
-    extended("readdress", ha::readdress, "One member and then all three come back at new addresses"),
+    extended("readdress", ha::readdress, "One member gets a new address over a power cut, one while it runs, and then all three"),
     extended("restore", ha::restore::run, "Two disks of three are lost and then all, and one command restores each time"),
     extended("etcd", ha::etcd::run, "etcd grows to five and shrinks, and meets its quota, a late volume and a restore"),
     extended("renewal", ha::renewal::run, "etcd's certificates are renewed with quorum held, and after a member was off"),

@@ -1,9 +1,9 @@
-//! Members come back at new addresses: first one, then all.
+//! Members get new addresses: one over a power cut, one while it runs, and then all.
 
 use anyhow::{Result, ensure};
 
 use super::now;
-use crate::cluster::{Cluster, MEMBERS, NAME, Overview, Writer};
+use crate::cluster::{Cluster, ETCDCTL, MEMBERS, NAME, Overview, Writer};
 use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::wait::{in_parallel, wait_for};
@@ -25,6 +25,27 @@ pub fn run(lab: &Lab, cluster: &Cluster, writer: &Writer) -> Result<()> {
         Overview::with_voters(c, &MEMBERS)?.expect_same_as(&before)?;
         cluster.wait_for_api_servers()
     })?;
+
+    let b = &cluster.plane.members[1];
+    lab.step(
+        "another moves while it runs, and its etcd takes writes again",
+        || {
+            let address = b.move_while_running()?;
+            b.wait_for(
+                "it has the address",
+                30,
+                &format!("ip address | grep -F ' {address}/'"),
+            )?;
+            // Connections from the old address would take two minutes to time out.
+            b.wait_for(
+                "its etcd takes a write",
+                60,
+                &format!("{ETCDCTL} put moved yes"),
+            )?;
+            Overview::with_voters(b, &MEMBERS)?.expect_same_as(&before)?;
+            cluster.wait_for_api_servers()
+        },
+    )?;
 
     lab.step(
         "all three come back at new addresses, with only the seed's name updated",
