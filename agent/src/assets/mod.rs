@@ -1,6 +1,7 @@
 //! Downloads: hashed and unpacked in one streaming pass, and kept in a content-addressed cache.
 
 mod archive;
+mod blocking;
 mod cache;
 mod compression;
 #[cfg(any(test, fuzzing))]
@@ -31,8 +32,9 @@ use crate::config::values::{AbsolutePath, Digest, Mode};
 use crate::host::fs::{self, At};
 use crate::source::Sources;
 use archive::{Trust, Unpacked, Unpacker};
+use blocking::Blocking;
 use hashing::Hashing;
-use transfer::{Blocking, CacheCopy, Stop, Transfer};
+use transfer::{CacheCopy, Stop, Transfer};
 
 const CONCURRENT_DOWNLOADS: usize = 8;
 /// The most that one download may hold, packed or unpacked.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -146,7 +145,7 @@ impl<'a> Transfer<'a> {
     }
 
     /// The next bytes, or `None` at the end.
-    async fn next(&mut self, copy: &CacheCopy) -> Result<Option<Bytes>, Stop> {
+    pub async fn next(&mut self, copy: &CacheCopy) -> Result<Option<Bytes>, Stop> {
         let deadline = self.sources.deadline;
         let next = deadline.bound("downloading", async {
             loop {
@@ -378,45 +377,5 @@ impl From<Fault> for Setback {
 impl From<Stop> for Setback {
     fn from(stop: Stop) -> Self {
         Self::Stop(stop)
-    }
-}
-
-/// A transfer as a `Read`, for the decompressors.
-pub(super) struct Blocking<'a, 'b> {
-    transfer: &'a mut Transfer<'b>,
-    copy: CacheCopy,
-    /// `None` after the end.
-    chunk: Option<Bytes>,
-    /// Why reading failed, kept aside because the readers above would blur it.
-    pub stop: Option<Stop>,
-}
-
-impl<'a, 'b> Blocking<'a, 'b> {
-    pub fn new(transfer: &'a mut Transfer<'b>, copy: CacheCopy) -> Self {
-        Self {
-            transfer,
-            copy,
-            chunk: Some(Bytes::new()),
-            stop: None,
-        }
-    }
-
-    fn refill(&mut self) -> Result<(), Stop> {
-        let next = self.transfer.next(&self.copy);
-        self.chunk = tokio::runtime::Handle::current().block_on(next)?;
-        Ok(())
-    }
-}
-
-impl Read for Blocking<'_, '_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.stop.is_none() && self.chunk.as_ref().is_some_and(Bytes::is_empty) {
-            self.stop = self.refill().err();
-        }
-        match (&self.stop, &mut self.chunk) {
-            (Some(_), _) => Err(io::Error::other("the download stopped")),
-            (None, Some(chunk)) => chunk.reader().read(buffer),
-            (None, None) => Ok(0),
-        }
     }
 }

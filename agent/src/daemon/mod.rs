@@ -18,6 +18,7 @@ mod lifecycle;
 mod listener;
 mod node;
 mod notice;
+mod permission;
 mod pickup;
 mod presence;
 mod reconcile;

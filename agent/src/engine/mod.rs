@@ -3,6 +3,7 @@
 mod disruption;
 mod execute;
 mod graph;
+mod inventory;
 mod kinds;
 pub mod ledger;
 mod plan;
@@ -13,9 +14,9 @@ mod run;
 mod state;
 mod steps;
 mod succession;
+mod summary;
 mod tree;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,24 +24,24 @@ use anyhow::Result;
 use caps::Capability;
 use tokio::task::block_in_place;
 
+pub use inventory::{has_kubelet, installed_downloads, scopes};
 pub use prune::Pruning;
+pub use summary::LAST_RUN;
 
 use crate::config::saved::Scope;
-use crate::config::values::{AbsolutePath, Digest, Mode};
+use crate::config::values::AbsolutePath;
 use crate::host::lock::RunLock;
-use crate::host::{Root, STATE_FOLDER, capabilities, fs, saved};
+use crate::host::{Root, STATE_FOLDER, capabilities, fs};
 use crate::model::Resources;
-use crate::model::resource::{Component, Module, Need, Retention, Spec};
+use crate::model::resource::{Module, Need, Spec};
 use crate::source::Sources;
 use execute::{Executed, Progress};
 use kinds::{Verdict, entry, image, removal, unit};
-use ledger::Ledger;
 use plan::Plan;
-use report::{Change, Failure, Outcome, Report, Status};
+use report::{Change, Failure, Outcome, Report};
 use run::Run;
-use state::{Detail, Event, Record};
-
-pub const LAST_RUN: &str = "/var/lib/nodeboot/last-run.json";
+use state::{Detail, Event};
+use summary::{disruptions, report, save_report};
 
 pub struct Engine {
     pub root: Root,
@@ -115,54 +116,6 @@ impl Engine {
         }
         Ok(report)
     }
-}
-
-/// The downloads that something on the node was installed from.
-pub fn installed_downloads(root: &Root) -> Result<Vec<Digest>> {
-    let digest = |record: &Record| match &record.detail {
-        Detail::Asset(installed) => Some(installed.digest),
-        Detail::Package { digest, .. } | Detail::Image { digest, .. } => Some(*digest),
-        _ => None,
-    };
-    Ok(Ledger::open(root)?
-        .state()
-        .resources
-        .values()
-        .filter_map(digest)
-        .collect())
-}
-
-/// The sets of config locations that have installed something.
-pub fn scopes(root: &Root) -> Result<BTreeSet<Scope>> {
-    let scopes = |record: &Record| record.scopes.clone();
-    Ok(Ledger::open(root)?
-        .state()
-        .resources
-        .values()
-        .flat_map(scopes)
-        .collect())
-}
-
-/// Whether nodeboot has set up kubelet.
-pub fn has_kubelet(root: &Root) -> Result<bool> {
-    let is_kubelet = |record: &Record| record.retention == Retention::Vital(Component::Kubelet);
-    Ok(Ledger::open(root)?
-        .state()
-        .resources
-        .values()
-        .any(is_kubelet))
-}
-
-fn disruptions(run: &Run, plan: &Plan) -> Vec<String> {
-    let state = run.ledger.state();
-    let found =
-        (run.resources.iter().zip(&plan.verdicts)).filter_map(
-            |(resource, verdict)| match verdict {
-                Verdict::Change(change) => disruption::of(resource, change, &state),
-                _ => None,
-            },
-        );
-    found.collect()
 }
 
 /// Removes what a killed run left half written.
@@ -276,58 +229,4 @@ async fn close(run: &Run) -> Result<()> {
 fn log_done(change: &Change) {
     let (resource, action) = (change.resource.to_string(), change.action.to_string());
     log::info!(resource = resource.as_str(), action = action.as_str(); "{change}");
-}
-
-fn report(run: &Run, plan: &Plan, executed: Option<Executed>, started: Instant) -> Report {
-    let millis = |from: Instant, to: Instant| to.saturating_duration_since(from).as_millis() as u64;
-    let mut report = Report {
-        warnings: run.take_warnings(),
-        millis: millis(started, Instant::now()),
-        ..Report::default()
-    };
-    for (resource, verdict) in run.resources.iter().zip(&plan.verdicts) {
-        match verdict {
-            Verdict::Change(change) => report.changes.push(change.clone()),
-            Verdict::Deferred => report.deferred.push(resource.id.clone()),
-            Verdict::Broken(cause) => report.errors.push(Failure::new(Some(&resource.id), cause)),
-            Verdict::Unchanged | Verdict::Ignored => {}
-        }
-    }
-    (report.changes).extend(
-        plan.removals
-            .iter()
-            .filter_map(|removal| removal.change.clone()),
-    );
-    if let Some(executed) = executed {
-        report.errors.extend(executed.failures);
-        for change in &mut report.changes {
-            change.outcome = Outcome::Skipped;
-            if let Some(progress) = executed.progress.get(&change.resource) {
-                change.outcome = progress.outcome;
-                change.start_millis = millis(started, progress.started);
-                change.millis = millis(progress.started, progress.ended);
-            }
-        }
-    }
-    if !report.errors.is_empty() {
-        report.status = Status::Failed;
-    } else if report
-        .changes
-        .iter()
-        .any(|change| change.outcome != Outcome::Done)
-    {
-        report.status = Status::Pending;
-    }
-    report
-}
-
-/// The record of the last run, for whoever looks at the node later.
-fn save_report(run: &Run, report: &Report) -> Result<()> {
-    let record = serde_json::json!({"ended": saved::now(), "config": run.scope, "report": report});
-    let path = run.root.locate(LAST_RUN)?;
-    fs::write(
-        &path,
-        crate::stored::encode(&record).as_bytes(),
-        Mode::PRIVATE,
-    )
 }

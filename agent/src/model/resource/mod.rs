@@ -1,18 +1,21 @@
 //! Resources: plain values that say what the node should have.
 
+mod id;
+
 use std::fmt;
 use std::net::IpAddr;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+pub use id::{Kind, ResourceId};
 
 use crate::config::assets::{Download, Extract, ImageName, PackageName};
 use crate::config::discovery::Discovery;
 use crate::config::files::Account;
 use crate::config::holder::Holder;
 use crate::config::kernel::{SysctlKey, SysctlValue};
-use crate::config::values::{AbsolutePath, HttpUrl, Mode, Name, Sha256, UnitName, text_value};
+use crate::config::values::{AbsolutePath, HttpUrl, Mode, Name, Sha256, UnitName};
 use crate::pki::{Authority, LeafSpec};
 
 #[derive(Debug)]
@@ -354,63 +357,3 @@ macro_rules! into_spec {
     )*};
 }
 into_spec!(Entry Asset Package Module Sysctl Unit Image PinnedCa Certificate);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    File,
-    Asset,
-    Package,
-    Module,
-    Sysctl,
-    Swap,
-    Immutable,
-    Unit,
-    Image,
-    Certificate,
-    Hosts,
-    Milestone,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(out)
-    }
-}
-
-/// Written `kind:name`, as in `file:/etc/motd` or `unit:kubelet.service`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ResourceId {
-    pub kind: Kind,
-    pub name: String,
-}
-
-text_value!(ResourceId, {"type": "string"});
-
-impl ResourceId {
-    pub fn new(kind: Kind, name: impl ToString) -> Self {
-        let name = name.to_string();
-        Self { kind, name }
-    }
-
-    pub fn unit(name: impl ToString) -> Self {
-        Self::new(Kind::Unit, name)
-    }
-}
-
-impl FromStr for ResourceId {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = text.split_once(':').and_then(|(kind, name)| {
-            Some(Self::new(serde_json::from_value(kind.into()).ok()?, name))
-        });
-        parsed.ok_or_else(|| format!("`{text}` does not name a resource"))
-    }
-}
-
-impl fmt::Display for ResourceId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}:{}", self.kind, self.name)
-    }
-}
