@@ -50,6 +50,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     let [mut own, mut kubeadm, mut in_place, mut no_op] = [(); 4].map(|()| Times::default());
     let mut baked = BAKED.map(|_| Times::default());
     let mut reports = Vec::new();
+    let mut baked_reports = BAKED.map(|_| Vec::new());
     for _ in 0..ROUNDS {
         let guest = bench.configured(&[Image::Pause])?;
         let (seconds, report) = bench.until_ready(&guest, APPLY)?;
@@ -69,10 +70,12 @@ pub fn run(lab: &Lab) -> Result<()> {
         kubeadm.add(bench.until_ready(&guest, &join)?.0);
         bench.discard(&guest)?;
 
-        for (images, times) in BAKED.iter().map(|(_, images)| images).zip(&mut baked) {
+        for (case, (_, images)) in BAKED.iter().enumerate() {
             let guest = bench.configured(images)?;
             guest.run(&format!("nodeboot bake --no-seal --config {CONFIG_DIR}"))?;
-            times.add(bench.until_ready(&guest, APPLY)?.0);
+            let (seconds, report) = bench.until_ready(&guest, APPLY)?;
+            baked[case].add(seconds);
+            baked_reports[case].push((seconds, report));
             bench.discard(&guest)?;
         }
     }
@@ -87,11 +90,19 @@ pub fn run(lab: &Lab) -> Result<()> {
     table::head("No-op with systemd", &[]);
     println!("| nodeboot | {no_op} |");
 
-    reports.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (seconds, report) = &reports[ROUNDS / 2];
-    let path = lab.home.join("waterfall.svg");
+    println!();
+    let [_, with_image] = baked_reports;
+    draw_median(lab, reports, "waterfall.svg")?;
+    draw_median(lab, with_image, "waterfall-baked.svg")
+}
+
+/// Each run is its seconds until Ready, and its report.
+fn draw_median(lab: &Lab, mut runs: Vec<(f64, String)>, file: &str) -> Result<()> {
+    runs.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let (seconds, report) = &runs[runs.len() / 2];
+    let path = lab.home.join(file);
     files::write(&path, waterfall::draw(report, *seconds)?)?;
-    println!("\nThe median blank guest is drawn in {}.", path.display());
+    println!("The median run is drawn in {}.", path.display());
     Ok(())
 }
 

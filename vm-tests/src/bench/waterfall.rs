@@ -25,7 +25,7 @@ pub fn draw(report: &str, ready: f64) -> Result<String> {
     let (width, bottom) = (LABELS + PLOT + 70.0, (bars.len() + 1) * ROW);
     let mut svg = format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 {width} {}\" font-family=\"sans-serif\" font-size=\"12\">\n\
-         <title>From a blank guest to a Ready node in {ready:.2} s</title>\n\
+         <title>A boot that ends in a Ready node after {ready:.2} s</title>\n\
          <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n",
         bottom + ROW
     );
