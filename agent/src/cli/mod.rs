@@ -137,6 +137,9 @@ pub fn main() -> ExitCode {
     logging::start(globals.log_level());
     // Folders that nodeboot creates must not depend on who started it.
     umask(Mode::from_bits_truncate(0o022));
+    if let Command::Daemon = command {
+        crate::host::heap::keep_small();
+    }
     let outcome = tokio::runtime::Builder::new_multi_thread()
         .thread_stack_size(STACK_BYTES)
         .enable_all()

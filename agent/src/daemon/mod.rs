@@ -46,7 +46,6 @@ use steward::Steward;
 
 /// Returns when it cannot run at all, or must start again on a new config or binary.
 pub async fn run(agent: Agent) -> Result<()> {
-    crate::host::heap::share();
     let steward = &Arc::new(Steward::load(agent)?);
     let runs_etcd = steward
         .node

@@ -1,14 +1,16 @@
 //! Keeping a long-lived process as small as what it holds.
 //!
-//! glibc gives threads heaps of their own, and each stays as large as it has ever been. Runs move
-//! from thread to thread, so in time every heap would be as large as a run.
+//! glibc gives threads heaps of their own, whose ends [`trim`] cannot return. And once a large block
+//! has been freed, it lets each heap keep twice as much. So every burst of work would leave its mark.
 
-/// Has threads that start from now on use the heaps that exist.
-pub fn share() {
+/// Has all threads share one heap, and large blocks stay out of it. Call it before any thread starts.
+pub fn keep_small() {
     // SAFETY: it takes no pointers, and locks what it changes.
     #[cfg(target_env = "gnu")]
     unsafe {
         nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
+        // This is the default, but setting it stops glibc from raising it.
+        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 128 * 1024);
     }
 }
 

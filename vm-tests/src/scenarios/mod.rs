@@ -87,6 +87,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("readdress", ha::readdress, "One member gets a new address over a power cut, one while it runs, and then all three"),
     extended("restore", ha::restore::run, "Two disks of three are lost and then all, and one command restores each time"),
     extended("etcd", ha::etcd::run, "etcd grows to five and shrinks, and meets its quota, a late volume and a restore"),
+    extended("snapshots", ha::snapshots::run, "Large snapshots leave the daemon no larger"),
     extended("renewal", ha::renewal::run, "etcd's certificates are renewed with quorum held, and after a member was off"),
     extended("dns", ha::dns::run, "The responder, Knot and moto's Route 53 follow the roster"),
     extended("drift", upkeep::drift, "The daemon repairs and reports drift, refuses bad configs, keeps labels, and is paused and reset"),

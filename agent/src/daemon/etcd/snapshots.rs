@@ -130,6 +130,8 @@ impl Archive {
         let outcome = Deadline::after(limit)
             .bound("taking a snapshot; see etcd.snapshots.timeout", work)
             .await;
+        // etcd sends faster than a disk writes, so megabytes were buffered.
+        crate::host::heap::trim();
         remove_tree(&scratch)?;
         outcome??;
         log::info!("stored the snapshot {name} in {}", self.config.store.0);
