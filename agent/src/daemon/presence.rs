@@ -9,17 +9,17 @@ use anyhow::{Context, Result};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrIn6, sockopt};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Node;
-use super::discovery::{Presence, server};
+use super::discovery::{Discovery, Presence, server};
 use super::notice::Notice;
 use crate::facts::roster::SavedRoster;
 use crate::host::saved;
 
 /// The pause between rounds until every member has been heard once, and for how many rounds.
 const EAGER_PAUSE: Duration = Duration::from_millis(250);
-const EAGER_ROUNDS: u32 = 40;
+const EAGER_ROUNDS: u64 = 40;
 /// A worker looks at its own addresses once in this many rounds: it may have hundreds of interfaces.
 const WORKER_LOOKS: u64 = 8;
 
@@ -77,43 +77,52 @@ async fn exchange(node: &Node, converge: &Notify) {
             discovery.keyring.discard();
             converge.notify_one();
         }
-        if !addresses.is_empty() {
-            let report = node.site.as_ref().map(|site| site.report());
-            let presence = Presence {
-                addresses: addresses.clone(),
-                epoch: report
-                    .as_ref()
-                    .and_then(|report| report.known.as_ref())
-                    .map_or(0, |known| known.epoch),
-                seated: report.is_none_or(|report| report.seated_as().is_some()),
-            };
-            notice.check(
-                async {
-                    discovery.publish(presence)?;
-                    discovery.round(&mut favourite).await
-                }
-                .await,
-            );
-        }
-        // Workers are many, and one that hears everyone is only waiting for rare news.
-        let is_content = discovery.member.is_none() && discovery.hears_everyone();
-        let interval = discovery
-            .settings
-            .interval
-            .0
-            .mul_f64(if is_content { 1.5 } else { 1.0 });
-        let is_eager = round < EAGER_ROUNDS.into() && !discovery.hears_everyone();
-        // A little jitter keeps a fleet that booted together from asking together.
-        let pause = if is_eager {
-            EAGER_PAUSE.min(interval)
-        } else {
-            interval.mul_f64(0.8 + 0.2 * fastrand::f64())
+        let turn = async {
+            let began = Instant::now();
+            if !addresses.is_empty() {
+                notice.check(publish_and_ask(node, &addresses, &mut favourite).await);
+            }
+            // From the round's start, or a dead address would slow the pace by its timeout.
+            sleep(pause(discovery, round).saturating_sub(began.elapsed())).await;
         };
-        _ = timeout(pause, until_member_moves(node, &addresses)).await;
+        tokio::select! {
+            () = turn => {}
+            () = until_member_moves(node, &addresses) => {}
+        }
     }
 }
 
-/// A member tells of a new address at once, since every node waits for that. A worker's is no news.
+async fn publish_and_ask(
+    node: &Node,
+    addresses: &[IpAddr],
+    favourite: &mut Option<SocketAddr>,
+) -> Result<()> {
+    let report = node.site.as_ref().map(|site| site.report());
+    node.discovery.publish(Presence {
+        addresses: addresses.to_vec(),
+        epoch: report
+            .as_ref()
+            .and_then(|report| report.known.as_ref())
+            .map_or(0, |known| known.epoch),
+        seated: report.is_none_or(|report| report.seated_as().is_some()),
+    })?;
+    node.discovery.round(favourite).await
+}
+
+fn pause(discovery: &Discovery, round: u64) -> Duration {
+    let hears_everyone = discovery.hears_everyone();
+    // Workers are many, and one that hears everyone is only waiting for rare news.
+    let is_content = discovery.member.is_none() && hears_everyone;
+    let interval = (discovery.settings.interval.0).mul_f64(if is_content { 1.5 } else { 1.0 });
+    if round < EAGER_ROUNDS && !hears_everyone {
+        return EAGER_PAUSE.min(interval);
+    }
+    // A little jitter keeps a fleet that booted together from asking together.
+    interval.mul_f64(0.8 + 0.2 * fastrand::f64())
+}
+
+/// A member tells of a new address at once, even in mid-round, since every node waits for that.
+/// A worker's is no news.
 async fn until_member_moves(node: &Node, addresses: &[IpAddr]) {
     if node.discovery.member.is_none() {
         return std::future::pending().await;

@@ -26,7 +26,7 @@ const WORKERS: u32 = 1000;
 const ROUNDS: u8 = 5;
 /// Each simulated worker has an address of its own in this /16.
 const FLEET: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 0);
-/// A real worker's defaults: the longest pause between two rounds, and how long a sidecar may take.
+/// A real worker's defaults: the longest time from one round's start to the next, and how long a sidecar may take.
 const PAUSE: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -130,6 +130,7 @@ impl Fleet {
         let (mut favourite, roster) = (None::<Client>, Mutex::<Roster>::default());
         thread::sleep(PAUSE.mul_f64(fastrand::f64()));
         while !self.is_over.load(Ordering::Relaxed) {
+            let began = Instant::now();
             let has_answered =
                 (favourite.as_mut()).is_some_and(|client| self.ask(client, &roster).is_ok());
             if !has_answered {
@@ -142,7 +143,8 @@ impl Fleet {
                 let answered = in_parallel(others, ask).unwrap_or_default();
                 favourite = fastrand::choice(Vec::from_iter(answered.into_iter().flatten()));
             }
-            thread::sleep(PAUSE.mul_f64(0.8 + 0.2 * fastrand::f64()));
+            let pause = PAUSE.mul_f64(0.8 + 0.2 * fastrand::f64());
+            thread::sleep(pause.saturating_sub(began.elapsed()));
         }
     }
 
