@@ -26,23 +26,23 @@ pub fn run(lab: &Lab, cluster: &Cluster, writer: &Writer) -> Result<()> {
         cluster.wait_for_api_servers()
     })?;
 
-    let b = &cluster.plane.members[1];
     lab.step(
-        "another moves while it runs, and its etcd takes writes again",
+        "the leader moves while it runs, and its etcd takes writes again",
         || {
-            let address = b.move_while_running()?;
-            b.wait_for(
+            let leader = (cluster.plane).member(Overview::with_voters(c, &MEMBERS)?.leader()?)?;
+            let address = leader.move_while_running()?;
+            leader.wait_for(
                 "it has the address",
                 30,
                 &format!("ip address | grep -F ' {address}/'"),
             )?;
             // Connections from the old address would take two minutes to time out.
-            b.wait_for(
+            leader.wait_for(
                 "its etcd takes a write",
                 60,
                 &format!("{ETCDCTL} put moved yes"),
             )?;
-            Overview::with_voters(b, &MEMBERS)?.expect_same_as(&before)?;
+            Overview::with_voters(leader, &MEMBERS)?.expect_same_as(&before)?;
             cluster.wait_for_api_servers()
         },
     )?;
