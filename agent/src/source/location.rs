@@ -69,10 +69,12 @@ impl FromStr for Location {
         let url = Url::parse(text).map_err(|cause| format!("not a valid URL: {cause}"))?;
         match url.scheme() {
             "http" | "https" => Ok(Self::Http(url)),
-            "file" => url
-                .to_file_path()
-                .map(Self::Path)
-                .map_err(|()| "a file URL needs an absolute path: file:///path".into()),
+            "file" => match url.to_file_path() {
+                Ok(path) if path.to_str().is_some() => Ok(Self::Path(path)),
+                // A location is kept as text, which would name another file.
+                Ok(_) => Err("a file URL's path must be UTF-8".into()),
+                Err(()) => Err("a file URL needs an absolute path: file:///path".into()),
+            },
             other => Err(format!("nodeboot cannot read `{other}://` locations")),
         }
     }
@@ -113,5 +115,7 @@ mod tests {
     #[test]
     fn a_file_url_is_a_path() {
         assert_eq!("file:///a%20b".parse(), Ok(Location::Path("/a b".into())));
+        let refusal = "file:///a%ba".parse::<Location>().unwrap_err();
+        assert!(refusal.contains("UTF-8"), "{refusal}");
     }
 }

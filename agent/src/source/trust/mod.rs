@@ -110,13 +110,20 @@ impl FromStr for Pinned {
 
     fn from_str(text: &str) -> Result<Self, String> {
         // A mistyped pin must not pass for a URL's fragment, but a file's name may hold a `#`.
-        let (location, pin) = match text.rsplit_once('#') {
+        let (written, pin) = match text.rsplit_once('#') {
             Some((location, pin)) if pin.contains('=') || location.contains("://") => {
                 (location, Some(pin.parse()?))
             }
             _ => (text, None),
         };
-        let location = location.parse()?;
+        let location: Location = written.parse()?;
+        // It is kept as a plain path, in which the `#` could begin a pin.
+        if let Location::Path(path) = &location
+            && path.as_os_str() != written
+            && location.expose().contains('#')
+        {
+            return Err("a file URL may not hold `%23`; give the plain path".into());
+        }
         if matches!(&location, Location::Http(url) if url.fragment().is_some()) {
             return Err("a URL may have one `#`, before its pin".into());
         }
@@ -141,6 +148,13 @@ impl fmt::Display for Pinned {
 mod tests {
     use super::signature::SigningKey;
     use super::*;
+
+    #[test]
+    fn a_file_url_cannot_hide_what_would_read_back_as_a_pin() {
+        let refusal = "file:///a%23b=c".parse::<Pinned>().unwrap_err();
+        assert!(refusal.contains("plain path"), "{refusal}");
+        assert_eq!("/a#b".parse::<Pinned>().unwrap().expose(), "/a#b");
+    }
 
     #[test]
     fn plain_http_from_another_host_needs_a_pin() {
