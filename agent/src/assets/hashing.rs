@@ -64,10 +64,6 @@ pub fn has_digest(content: impl Read, digest: &Digest) -> io::Result<bool> {
     Ok(Hashing::new(content, digest).finish()? == *digest)
 }
 
-pub fn is_digest_of(bytes: &[u8], digest: &Digest) -> bool {
-    (Hashing::new(bytes, digest).finish()).is_ok_and(|found| found == *digest)
-}
-
 /// Tells whether an unpacked file has changed. It uses BLAKE3, which slows an install least.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint(String);

@@ -26,7 +26,7 @@ use tokio::task::block_in_place;
 pub use archive::unpack_unverified;
 pub use cache::Cache;
 pub use compression::decompress;
-pub use hashing::{Fingerprint, digest_of, has_digest, is_digest_of};
+pub use hashing::{Fingerprint, digest_of, has_digest};
 pub use staging::{Item, Shape, Staged};
 
 use crate::config::assets::{Download, Extract};

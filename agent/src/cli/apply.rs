@@ -5,7 +5,6 @@ use anyhow::Result;
 use super::Exit;
 use super::flags::{Force, Globals, Selection};
 use super::output::{self, count};
-use crate::assets::Cache;
 use crate::cluster::Services;
 use crate::cluster::etcd::before_change::EtcdBackup;
 use crate::cluster::joining::following;
@@ -43,7 +42,7 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     if let Some(path) = &args.bundle {
         let bundle = Bundle::open(path, Arch::OWN)?;
         privileges::require(&machine.root)?;
-        tokio::task::block_in_place(|| bundle.unpack(&Cache::new(machine.root.clone())))?;
+        bundle.unpack(&machine.root)?;
     }
     let mut report = apply::apply(&machine, &EtcdBackup, &loaded, options, check, deadline).await?;
     if args.wait

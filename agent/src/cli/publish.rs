@@ -60,14 +60,7 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     let options = (&args.options, &args.locking);
     let cluster = || args.wait.cluster.connect();
     let publication = publish::prepare(&machine, &files, options, cluster, deadline).await?;
-    finish(
-        globals,
-        &write(globals, publication).await?,
-        layer,
-        api,
-        deadline,
-    )
-    .await
+    finish(globals, publication, layer, api, deadline).await
 }
 
 pub async fn undo(globals: &Globals, args: UndoArgs) -> Result<Exit> {
@@ -75,24 +68,18 @@ pub async fn undo(globals: &Globals, args: UndoArgs) -> Result<Exit> {
     let layer = args.options.layer()?;
     let (api, cluster) = (args.wait.connect()?, || args.wait.cluster.connect());
     let publication = publish::prepare_undo(&machine, &args.options, cluster, deadline).await?;
-    finish(
-        globals,
-        &write(globals, publication).await?,
-        layer,
-        api,
-        deadline,
-    )
-    .await
+    finish(globals, publication, layer, api, deadline).await
 }
 
-/// Follows the rollout if there is an `api`, and prints how it all ended.
+/// Publishes, follows the rollout if there is an `api`, and prints how it all ended.
 async fn finish(
     globals: &Globals,
-    outcome: &Outcome,
+    publication: Publication,
     layer: Option<Layer>,
     api: Option<Kubernetes>,
     deadline: Deadline,
 ) -> Result<Exit> {
+    let outcome = write(globals, publication).await?;
     let follower = Follower::new(outcome.revision, outcome.replaced).of_layer(layer);
     let (end, text) = match api {
         Some(api) => (

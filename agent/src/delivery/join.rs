@@ -205,7 +205,7 @@ pub async fn join(
     files.write(root, &progress, deadline).await?;
     let cache = Cache::new(root.clone());
     if let Some(bundle) = bundle {
-        tokio::task::block_in_place(|| bundle.unpack(&cache))?;
+        bundle.unpack(root)?;
     }
     deadline
         .bound("copying downloads", copy_downloads(&contact, &diff, &cache))

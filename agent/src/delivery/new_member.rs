@@ -76,7 +76,7 @@ impl NewMember {
 
     /// The signed layer with this member. `None` if `text` has it.
     fn added_to(&self, text: &str) -> Result<Option<String>> {
-        let serial = layers::verify(self.key.public(), &Layer::Members, text)?;
+        layers::verify(self.key.public(), &Layer::Members, text)?;
         let (config, mut sections) = written(vec![named("cluster:members", text)])?;
         let mut members = config.control_plane.unwrap_or_default().members;
         if members.contains(&self.name) {
@@ -84,13 +84,8 @@ impl NewMember {
         }
         members.push(self.name.clone());
         sections["controlPlane"]["members"] = json!(members);
-        let serial = signing::serial_now()?.max(serial.saturating_add(1));
-        let text = yaml::to_string(&with_header(&sections));
-        Ok(Some(self.key.sign(
-            &text,
-            serial,
-            &Layer::Members.file_name(),
-        )))
+        let body = yaml::to_string(&with_header(&sections));
+        signing::layer(&self.key, &Layer::Members, &body, Some(text)).map(Some)
     }
 
     /// Returns the layer as the cluster then has it. It also revokes the token, which `ps` shows.

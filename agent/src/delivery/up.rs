@@ -10,7 +10,6 @@ use serde_json::json;
 
 use super::first_run::{self, NodeFiles, Progress, READY_TIMEOUT};
 use super::join;
-use crate::assets::Cache;
 use crate::clients::cluster_config::{self, Layers, Object};
 use crate::clients::daemon::joining::Role;
 use crate::clients::kubernetes::{self, Kubernetes, Pod, SYSTEM_PODS};
@@ -104,7 +103,7 @@ pub async fn up(
     files.write(root, &progress, deadline).await?;
     if let Some(bundle) = bundle {
         log::info!("unpacking the bundle");
-        tokio::task::block_in_place(|| bundle.unpack(&Cache::new(root.clone())))?;
+        bundle.unpack(root)?;
     }
     let (loaded, report) = first_run::apply(machine, files.signer, flags, deadline).await?;
     finish(machine, &loaded, report.changes.len(), deadline).await
@@ -302,9 +301,8 @@ fn signed(texts: BTreeMap<Layer, String>, mut present: Layers, key: &SigningKey)
         }
         let old = present.get(&layer);
         if old.map(|it| revision::body(it)) != Some(&text) {
-            let last = old.and_then(|it| layers::verify(key.public(), &layer, it).ok());
-            let serial = signing::serial_now()?.max(last.unwrap_or_default().saturating_add(1));
-            present.insert(layer.clone(), key.sign(&text, serial, &layer.file_name()));
+            let signed = signing::layer(key, &layer, &text, old.map(String::as_str))?;
+            present.insert(layer, signed);
         }
     }
     Ok(present)

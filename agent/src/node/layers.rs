@@ -122,18 +122,18 @@ pub fn update(root: &Root, signer: PublicKey, wanted: &[Layer], offered: &Layers
     Ok(())
 }
 
-/// What a control-plane node has kept of the layers that only workers follow, not yet verified.
-pub fn read_workers(root: &Root) -> Result<Layers> {
-    let mut layers = Layers::new();
+/// All that a control-plane node has and `signer` has signed, also the layers that only others follow.
+pub fn read_all(root: &Root, signer: PublicKey) -> Result<Layers> {
+    let mut layers = read(root, signer, &Layer::OF_CONTROL_PLANE)?;
     for name in root.list(WORKERS_LAYERS.path)? {
-        if let Some(layer) = Layer::of_file_name(&name) {
-            layers.insert(layer, root.text(format!("{}/{name}", WORKERS_LAYERS.path))?);
-        }
+        let text = root.text(format!("{}/{name}", WORKERS_LAYERS.path))?;
+        let layer = Layer::of_file_name(&name).filter(|it| verify(signer, it, &text).is_ok());
+        layers.extend(layer.map(|layer| (layer, text)));
     }
     Ok(layers)
 }
 
-/// Keeps such a layer, so that a copy of `/etc/nodeboot` has the cluster's whole config.
+/// Keeps a layer that only others follow, so that a copy of `/etc/nodeboot` has the cluster's whole config.
 pub fn keep_for_workers(root: &Root, layer: &Layer, text: &str) -> Result<()> {
     let dir = root.follow(WORKERS_LAYERS.path)?;
     fs::create_dir(&dir, Mode::PRIVATE_DIR)?;
@@ -174,4 +174,16 @@ fn only_a_newer_copy_that_is_signed_for_its_layer_replaces_the_nodes() {
     assert!(offer(&Layer::All, key.sign("moved", 6, &pool.file_name())).is_err());
     let kept = read(&root, key.public(), &[Layer::All, pool]).unwrap();
     assert_eq!(kept, [(Layer::All, current)].into());
+}
+
+#[test]
+fn a_control_plane_node_serves_the_workers_layers_from_its_disk_if_they_are_signed() {
+    let tree = tempfile::tempdir().unwrap();
+    let root = Root::offline(tree.path()).unwrap();
+    let key = SigningKey::from_pem(&SigningKey::generate().unwrap()).unwrap();
+    let signed = key.sign("{}", 1, &Layer::Workers.file_name());
+    keep_for_workers(&root, &Layer::Workers, &signed).unwrap();
+    keep_for_workers(&root, &Layer::Pool("a".parse().unwrap()), &signed).unwrap();
+    let all = read_all(&root, key.public()).unwrap();
+    assert_eq!(all, [(Layer::Workers, signed)].into());
 }

@@ -8,7 +8,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 
 use crate::config::Problems;
+use crate::config::layer::Layer;
 use crate::host::fs;
+use crate::node::layers;
 use crate::source::trust::signature::SigningKey;
 use crate::types::{self, is_gzip};
 
@@ -59,6 +61,18 @@ pub fn sign(args: &Args) -> Result<(String, Option<u64>)> {
 
 pub fn key(path: &Path) -> Result<SigningKey, Problems> {
     SigningKey::from_pem(&text(path)?).map_err(|cause| bad_input(path, cause))
+}
+
+/// `body` as a `layer` of a cluster's config, which nodes take in place of the text that it `replaces`.
+pub fn layer(
+    key: &SigningKey,
+    layer: &Layer,
+    body: &str,
+    replaces: Option<&str>,
+) -> Result<String> {
+    let last = replaces.and_then(|text| layers::verify(key.public(), layer, text).ok());
+    let serial = serial_now()?.max(last.unwrap_or_default().saturating_add(1));
+    Ok(key.sign(body, serial, &layer.file_name()))
 }
 
 /// The default serial.

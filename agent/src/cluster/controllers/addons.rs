@@ -158,7 +158,7 @@ fn read(root: &Root, manifest: &Manifest, arch: Arch) -> Result<Vec<(String, Val
     let path = manifest_path(manifest);
     let bytes = (root.read(&path)?).with_context(|| format!("{path} is not downloaded yet"))?;
     ensure!(
-        assets::is_digest_of(&bytes, &digest),
+        assets::has_digest(&bytes[..], &digest)?,
         "{path} does not match its hash"
     );
     let mut objects = Vec::new();

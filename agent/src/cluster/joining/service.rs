@@ -62,7 +62,7 @@ impl JoinService {
         };
         let key = |name: &str| Some((name.into(), plane.secret(name, &loaded.secrets)?));
         Ok(Some(Self {
-            layers: Mutex::new(layers::read(root, signer, &Layer::OF_CONTROL_PLANE)?),
+            layers: Mutex::new(layers::read_all(root, signer)?),
             keys: SECRET_FILES.into_iter().filter_map(key).collect(),
             lookups: Semaphore::new(CONCURRENT_LOOKUPS),
             root: root.clone(),
@@ -113,16 +113,13 @@ impl JoinService {
     async fn synchronise(&self, api: &Kubernetes) -> Result<String> {
         let serial = |layer: &Layer, text: &str| layers::verify(self.signer, layer, text).ok();
         let (stored, version) = cluster_config::list(api).await?;
-        let mut on_disk = layers::read_workers(&self.root)?;
-        on_disk.extend(layers::read(
-            &self.root,
-            self.signer,
-            &Layer::OF_CONTROL_PLANE,
-        )?);
+        let on_disk = layers::read_all(&self.root, self.signer)?;
         let newest = {
             let mut newest = self.layers();
             for (layer, text) in on_disk.iter().chain(&stored) {
-                if serial(layer, text) > newest.get(layer).and_then(|it| serial(layer, it)) {
+                let held = newest.get(layer);
+                if held != Some(text) && serial(layer, text) > held.and_then(|it| serial(layer, it))
+                {
                     newest.insert(layer.clone(), text.clone());
                 }
             }
@@ -145,26 +142,21 @@ impl JoinService {
         Ok(version)
     }
 
-    async fn role_of(&self, api: &Kubernetes, token: &str) -> Result<Result<Role, Refusal>> {
+    async fn look_up(&self, token: &str) -> Result<Result<(Kubernetes, Role), Refusal>> {
         let Ok(given) = token.parse::<BootstrapToken>() else {
             return Ok(Err("the token is malformed".into()));
         };
-        let Some(stored) = tokens::find(api, &given.id).await? else {
+        let _permit = self.lookups.acquire().await?;
+        let api = self.connect()?;
+        let Some(stored) = tokens::find(&api, &given.id).await? else {
             return Ok(Err(format!(
                 "the cluster has no token {}: it is mistyped, revoked or used up",
                 given.id
             )));
         };
         let ca_key = pem::private_key(&self.ca.key)?;
-        Ok(stored
-            .check(&given, &ca_key, SystemTime::now())
-            .map(|()| stored.role))
-    }
-
-    async fn look_up(&self, token: &str) -> Result<Result<(Kubernetes, Role), Refusal>> {
-        let _permit = self.lookups.acquire().await?;
-        let api = self.connect()?;
-        Ok(self.role_of(&api, token).await?.map(|role| (api, role)))
+        let checked = stored.check(&given, &ca_key, SystemTime::now());
+        Ok(checked.map(|()| (api, stored.role)))
     }
 
     fn texts(&self, wanted: &[Layer], known: &[Sha256]) -> Texts {

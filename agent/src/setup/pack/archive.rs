@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::assets::{self, Cache};
 use crate::config::{Document, Problems, SIZE_LIMIT};
+use crate::host::Root;
 use crate::stored::{Stored, Unreadable, files};
 use crate::types::{Arch, Digest, Sha256};
 
@@ -108,10 +109,11 @@ impl Bundle {
         })
     }
 
-    pub fn unpack(&self, cache: &Cache) -> Result<()> {
+    /// Puts the downloads into the machine's cache.
+    pub fn unpack(&self, root: &Root) -> Result<()> {
+        let (cache, file) = (Cache::new(root.clone()), File::open(&self.path)?);
         let insert = |digest: &Digest, content: &mut dyn Read| cache.insert(digest, content);
-        let unpacked = read(File::open(&self.path)?, insert);
-        unpacked
+        tokio::task::block_in_place(|| read(file, insert))
             .map(drop)
             .with_context(|| format!("cannot unpack {}", self.path.display()))
     }
