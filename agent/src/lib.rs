@@ -19,6 +19,7 @@ pub mod fuzzing;
 mod fuzzing;
 mod host;
 mod inspect;
+mod inventory;
 mod logging;
 mod model;
 mod net;

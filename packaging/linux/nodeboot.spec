@@ -38,6 +38,7 @@ fi
 /usr/lib/systemd/system/nodeboot*
 %dir /usr/share/doc/nodeboot
 %license /usr/share/doc/nodeboot/copyright
+/usr/share/nodeboot
 /usr/share/man/man1/nodeboot*
 /usr/share/bash-completion/completions/nodeboot
 /usr/share/zsh/site-functions/_nodeboot

@@ -7,6 +7,7 @@
 mod archives;
 mod bake;
 mod clouds;
+mod cluster_file;
 mod config_forms;
 mod config_locations;
 mod control_plane;

@@ -43,6 +43,12 @@ impl Kubectl {
         Ok(Self { script })
     }
 
+    /// Fails until a new cluster has bound its administrators' group.
+    pub fn with_rights(self) -> Result<Self> {
+        self.run("get --raw /api/v1/namespaces/default")
+            .map(|_| self)
+    }
+
     pub fn command(&self) -> Command {
         let mut command = isolated(&self.script);
         command.arg("--request-timeout=20s");

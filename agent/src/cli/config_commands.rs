@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::flags::Globals;
 use super::{Exit, output};
-use crate::config::{NodeConfig, Problems};
+use crate::config::Problems;
 use crate::node::validation;
 use crate::setup::{lock_file, signing};
 
@@ -46,9 +46,9 @@ pub fn sign(globals: &Globals, args: &signing::Args) -> Result<Exit> {
     output::either(globals.json, &object, &format!("{pin}\n"))
 }
 
-pub fn schema() -> Result<Exit> {
+pub fn schema<T: schemars::JsonSchema>() -> Result<Exit> {
     // Draft 7 is what most editors' YAML support reads.
     let generator = schemars::generate::SchemaSettings::draft07().into_generator();
-    output::json(&generator.into_root_schema_for::<NodeConfig>())?;
+    output::json(&generator.into_root_schema_for::<T>())?;
     Ok(Exit::Done)
 }

@@ -2,15 +2,20 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::flags::Globals;
 use super::{Exit, output};
 use crate::clients::kubernetes;
+use crate::config::Problems;
 use crate::config::control_plane::ENCRYPTION_KEYS;
+use crate::delivery::join;
 use crate::model::control_plane;
+use crate::node::generations;
+use crate::pki::MASTERS;
 use crate::pki::encryption::Rotation;
+use crate::setup::access::{ADMIN_FILE, Audience};
 use crate::setup::keys::{ClusterCa, Directory};
 use crate::setup::rotation;
 use crate::types::{HttpUrl, Line, Span};
@@ -38,6 +43,28 @@ impl Cluster {
         }
     }
 
+    /// What this node's config says, or the kubeconfig that `cluster apply` keeps with the keys.
+    async fn audience(&self, globals: &Globals) -> Result<Audience> {
+        let known = match &self.secrets {
+            Some(dir) => {
+                Audience::of_file(&std::path::absolute(dir.join(ADMIN_FILE))?).map(|it| it.0)
+            }
+            None => {
+                let machine = globals.existing_node().await?;
+                let saved = generations::saved_config(&machine.root).ok();
+                let address = join::own_address(&machine)
+                    .ok()
+                    .filter(|_| machine.root.is_live());
+                (saved.zip(address))
+                    .map(|(saved, address)| Audience::of(&saved.config, &address.host))
+            }
+        };
+        Ok(known.unwrap_or_else(|| Audience {
+            server: control_plane::local_url(),
+            group: Default::default(),
+        }))
+    }
+
     pub async fn ca(&self, globals: &Globals) -> Result<ClusterCa> {
         match self.secrets {
             Some(_) => self.dir(globals).await?.cluster_ca(),
@@ -50,18 +77,41 @@ impl Cluster {
 pub struct Kubeconfig {
     #[command(flatten)]
     cluster: Cluster,
-    /// How long it lasts. Nothing can revoke it
+    /// How long it lasts
     #[arg(long, default_value = "8h", value_name = "DURATION")]
     ttl: Span,
-    /// The name in the audit log
+    /// The name for RBAC and the audit log
     #[arg(long, default_value = "admin", value_name = "NAME")]
     user: Line,
+    /// A group for RBAC. Repeatable. system:masters is the last resort, since nothing can revoke it
+    /// [default: the administrators' group]
+    #[arg(long, value_name = "GROUP")]
+    group: Vec<Line>,
 }
 
 pub async fn kubeconfig(globals: &Globals, args: Kubeconfig) -> Result<Exit> {
+    if args
+        .group
+        .iter()
+        .chain([&args.user])
+        .any(|it| it.trim().is_empty())
+    {
+        bail!(Problems::one("--user and --group must not be empty"));
+    }
     let ca = args.cluster.ca(globals).await?;
-    let (server, name) = (args.cluster.server(), Some(kubernetes::SERVER_NAME));
-    let text = ca.kubeconfig(&server, name, &args.user, args.ttl.0)?;
+    let audience = args.cluster.audience(globals).await?;
+    let server = (args.cluster.server.as_ref()).map_or(audience.server, HttpUrl::trimmed);
+    let mut groups = Vec::from_iter(args.group.iter().map(|it| &**it));
+    if groups.is_empty() {
+        groups.push(&audience.group);
+    }
+    if groups.contains(&MASTERS) {
+        log::warn!(
+            "{MASTERS} may do anything, and nothing can revoke that before the kubeconfig expires"
+        );
+    }
+    let name = Some(kubernetes::SERVER_NAME);
+    let text = ca.kubeconfig(&server, name, (&args.user, &groups), args.ttl.0)?;
     output::either(globals.json, &json!({"kubeconfig": text}), &text)
 }
 

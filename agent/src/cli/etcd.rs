@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::flags::Globals;
 use super::{Exit, output};
@@ -11,9 +11,10 @@ use crate::cluster::Services;
 use crate::cluster::etcd::check_may_start;
 use crate::cluster::etcd::commands::{self, Overview};
 use crate::cluster::etcd::restore::{Origin, Overrides, restore};
+use crate::cluster::etcd::snapshots::{Listed, Listing};
 use crate::config::Problems;
 use crate::logging::printable;
-use crate::stored::snapshot_name::Snapshot;
+use crate::stored::snapshot_name::{Kind, Snapshot};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -21,6 +22,8 @@ pub enum Command {
     Members,
     /// Take, verify and store a snapshot now
     Snapshot,
+    /// List the snapshots in the store, the newest last
+    Snapshots,
     /// Start a new epoch on this member, from the newer of its data and the newest snapshot
     Restore {
         /// Use this snapshot: its name in the store, a path, a URL, or aside-TIME
@@ -67,6 +70,11 @@ pub async fn run(globals: &Globals, command: Command) -> Result<Exit> {
             let object = json!({"name": snapshot.to_string(), "revision": snapshot.revision});
             (format!("{snapshot}\n"), object)
         }
+        Command::Snapshots => snapshots(
+            &deadline
+                .bound("listing the store", etcd_member.store.list())
+                .await??,
+        ),
         Command::Restore {
             from,
             empty,
@@ -92,6 +100,38 @@ pub async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         }
     };
     output::either(globals.json, &object, &printable(&text)).map(|_| exit)
+}
+
+fn snapshots(listing: &Listing) -> (String, Value) {
+    let (mut rows, mut objects) = (
+        vec![["NAME", "TAKEN", "KIND", "SIZE"].map(String::from).into()],
+        Vec::new(),
+    );
+    for Listed { snapshot, bytes } in &listing.usable {
+        let (name, kind) = (snapshot.to_string(), snapshot.kind().map(Kind::word));
+        let taken = humantime::format_rfc3339_seconds(snapshot.taken).to_string();
+        objects.push(json!({
+            "name": name, "taken": taken, "kind": kind, "epoch": snapshot.epoch(),
+            "revision": snapshot.revision, "bytes": bytes,
+        }));
+        rows.push(vec![
+            name,
+            taken,
+            kind.unwrap_or("-").into(),
+            HumanBytes(*bytes).to_string(),
+        ]);
+    }
+    let mut lines = output::table(rows);
+    if listing.foreign > 0 {
+        lines.push(format!(
+            "note: the store also has {} of another cluster",
+            output::count(listing.foreign, "snapshot")
+        ));
+    }
+    (
+        lines.join("\n") + "\n",
+        json!({"snapshots": objects, "foreign": listing.foreign}),
+    )
 }
 
 fn origin(from: Option<String>, empty: bool) -> Result<Origin, Problems> {

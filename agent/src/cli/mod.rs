@@ -3,6 +3,7 @@
 mod apply;
 mod bake;
 mod bundle;
+mod cluster;
 mod config_commands;
 mod confirm;
 mod credentials;
@@ -21,7 +22,6 @@ mod plan;
 mod publish;
 mod reset;
 mod rollout;
-mod rollout_wait;
 mod status;
 mod token;
 mod unit_commands;
@@ -62,6 +62,12 @@ enum Command {
     Up(crate::delivery::up::Args),
     /// Make this machine a node of a cluster that up made
     Join(crate::delivery::join::Args),
+    /// Create, change, back up and restore a whole cluster from one file, over SSH
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// What `cluster` runs on a host
+    #[command(hide = true)]
+    Remote,
     /// Make the machine match the config
     Apply(apply::Args),
     /// Show what apply would change, without changing or downloading anything
@@ -96,7 +102,7 @@ enum Command {
     /// Make, list and delete join tokens
     #[command(subcommand)]
     Token(token::Command),
-    /// Print a short-lived kubeconfig for an administrator
+    /// Print a short-lived kubeconfig for a user
     Kubeconfig(credentials::Kubeconfig),
     /// Rotate the key that encrypts Secrets
     #[command(subcommand)]
@@ -184,6 +190,8 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
     match command {
         Command::Up(args) => up::up(globals, &args).await,
         Command::Join(args) => up::join(globals, &args).await,
+        Command::Cluster(command) => cluster::run(globals, command).await,
+        Command::Remote => cluster::remote(globals).await,
         Command::Pack(args) => pack::pack(globals, &args).await,
         Command::Images(options) => pack::images(globals, &options).await,
         Command::Apply(args) => apply::run(globals, args).await,
@@ -220,7 +228,7 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
             clap_mangen::generate_to(Cli::command(), &dir).at("write into", &dir)?;
             Ok(Exit::Done)
         }
-        Command::Schema => config_commands::schema(),
+        Command::Schema => config_commands::schema::<crate::config::NodeConfig>(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "nodeboot", &mut script);

@@ -5,12 +5,13 @@ use serde_json::json;
 
 use super::flags::Globals;
 use super::kubeconfig_flag::KubeconfigFlag;
-use super::{Exit, output, plan, rollout_wait};
+use super::{Exit, output, plan};
 use crate::clients::kubernetes::Kubernetes;
 use crate::config::Problems;
 use crate::config::layer::Layer;
 use crate::engine::report::Status;
-use crate::inspect::publication::{End, Follower};
+use crate::inspect::publication::{End, Follower, Goal};
+use crate::inspect::rollout_wait;
 use crate::logging::printable;
 use crate::net::Deadline;
 use crate::setup::lock_file;
@@ -80,7 +81,13 @@ async fn finish(
     deadline: Deadline,
 ) -> Result<Exit> {
     let outcome = write(globals, publication).await?;
-    let follower = Follower::new(outcome.revision, outcome.replaced).of_layer(layer);
+    let follower = Follower::new(match layer {
+        Some(layer) => Goal::Layer(layer, outcome.revision),
+        None => Goal::Location {
+            revision: outcome.revision,
+            replaced: outcome.replaced,
+        },
+    });
     let (end, text) = match api {
         Some(api) => (
             rollout_wait::follow(&api, follower, deadline).await,
@@ -128,12 +135,16 @@ async fn write(globals: &Globals, publication: Publication) -> Result<Outcome> {
     Ok(outcome)
 }
 
+pub fn coloured(diff: &str) -> String {
+    String::from_iter(diff.lines().map(|row| {
+        let style = plan::diff_style(row);
+        format!("{style}{}{style:#}\n", printable(row))
+    }))
+}
+
 fn describe(outcome: &Outcome) -> String {
     let mut text = match &outcome.diff {
-        Some(diff) => String::from_iter(diff.lines().map(|row| {
-            let style = plan::diff_style(row);
-            format!("{style}{}{style:#}\n", printable(row))
-        })),
+        Some(diff) => coloured(diff),
         None => "What is published now is no valid config, so no diff is shown.\n".into(),
     };
     text += &format!("Class: {}\n", outcome.class);

@@ -7,7 +7,7 @@ use super::flags::Globals;
 use super::kubeconfig_flag::KubeconfigFlag;
 use super::{Exit, output, publish};
 use crate::cluster::rollout::control::{self, Control};
-use crate::inspect::fleet::{Fleet, FleetNode, Health, Position};
+use crate::inspect::fleet::{Fleet, FleetNode, Health, Position, words};
 use crate::logging::printable;
 
 /// `nodes` shows them all.
@@ -175,15 +175,4 @@ fn table<'a>(nodes: impl Iterator<Item = &'a FleetNode>) -> String {
     });
     let rows = [heading.map(String::from).into()].into_iter().chain(rows);
     printable(&(output::table(rows.collect()).join("\n") + "\n"))
-}
-
-/// A variant's name as words, such as "rolling back".
-pub fn words(variant: impl std::fmt::Debug) -> String {
-    let spaced = format!("{variant:?}")
-        .chars()
-        .fold(String::new(), |text, letter| {
-            let space = if letter.is_uppercase() { " " } else { "" };
-            format!("{text}{space}{letter}")
-        });
-    spaced.trim().to_lowercase()
 }

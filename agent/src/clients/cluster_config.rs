@@ -31,7 +31,7 @@ impl Object {
         let name = match layer {
             // Not every pool's name is one that an object may have.
             Layer::Pool(name) => format!("pool-{}", ShortDigest::from(Sha256::of(name.as_bytes()))),
-            other => other.to_string(),
+            other => other.to_string().replace('/', "-"),
         };
         Self {
             layer: layer.clone(),
@@ -42,7 +42,8 @@ impl Object {
 
     pub fn previous(layer: &Layer) -> Self {
         let Self { layer, name, .. } = Self::config(layer);
-        let (name, kind) = (name + ".previous", "nodeboot/previous-configs");
+        let name = name.replacen("nodeboot-config", "nodeboot-previous", 1);
+        let kind = "nodeboot/previous-configs";
         Self { layer, name, kind }
     }
 

@@ -1,6 +1,7 @@
 //! Builds the cluster's services from the saved config, for the daemon and the `etcd` commands.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
 
@@ -33,6 +34,8 @@ pub struct Services {
     /// On a control-plane node of a cluster that holds its nodes' config.
     pub join_service: Option<Arc<JoinService>>,
     pub addresses: OwnAddresses,
+    /// How many changes are halted. Only the coordinator writes it.
+    pub halts: AtomicU64,
 }
 
 impl Services {
@@ -121,6 +124,7 @@ impl Services {
             etcd_member,
             join_verifier,
             join_service,
+            halts: AtomicU64::new(0),
         })
     }
 

@@ -15,7 +15,7 @@ use super::identities::Identities;
 use super::rollout::Rollout;
 use super::{Findings, at};
 use crate::types::{
-    DnsName, Location, Reference, Secret, Secrets, Source, Span, checked_text, expect,
+    DnsName, Location, Reference, Secret, Secrets, Source, Span, checked_text, expect, made_of,
 };
 
 /// The files that a control-plane node reads from its secrets directory.
@@ -47,6 +47,29 @@ checked_text!(
     )
 );
 
+impl MemberName {
+    /// A control-plane node is named after its Node, without the domain.
+    pub fn of_node(name: &str) -> Result<Self, String> {
+        name.split('.').next().unwrap_or_default().parse()
+    }
+}
+
+checked_text!(
+    /// A group of users that only an operator hands out.
+    AdminGroup,
+    |text| expect(
+        made_of(text, ":._-@", 64) && !text.starts_with("system:"),
+        text,
+        "a group for administrators: use letters, digits and `:._-@`, and do not start with `system:`"
+    )
+);
+
+impl Default for AdminGroup {
+    fn default() -> Self {
+        Self("nodeboot:admins".into())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct ControlPlane {
@@ -60,6 +83,8 @@ pub struct ControlPlane {
     pub certificate_lifetime: Span,
     /// Let ordinary pods run on control-plane nodes.
     pub schedulable: bool,
+    /// The group that is bound to the role `cluster-admin`. Another name revokes the last one's rights.
+    pub admin_group: AdminGroup,
     /// More names and addresses for the API servers' certificates. A name may start with `*.`.
     pub api_names: Vec<ApiName>,
     pub api_certificates: Vec<OwnCertificate>,
@@ -87,6 +112,7 @@ impl Default for ControlPlane {
             secrets: Source(Location::Path(SECRETS_DIR.into())),
             certificate_lifetime: Span::seconds(365 * 24 * 3600),
             schedulable: false,
+            admin_group: AdminGroup::default(),
             api_names: Vec::new(),
             api_certificates: Vec::new(),
             api_server: Component::default(),

@@ -5,6 +5,7 @@ pub mod assets;
 pub mod certificate_files;
 pub mod class;
 pub mod cluster;
+pub mod cluster_file;
 pub mod components;
 pub mod containerd;
 pub mod control_plane;
@@ -45,7 +46,7 @@ use serde::{Deserialize, Serialize};
 
 pub use exposure::exposure;
 pub(crate) use problems::at;
-pub use problems::{Findings, Problems, Step};
+pub use problems::{Findings, Problem, Problems, Step};
 pub use reading::{Document, Origins, SIZE_LIMIT, TotalSize, read, stream, yaml};
 
 use crate::types::{AbsolutePath, HttpUrl, Name, Reference, Secret, Version};

@@ -3,15 +3,17 @@
 //! An older nodeboot refuses a key that it does not know, and a newer one must be able to tell a
 //! choice from a default that it has changed.
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Document, NodeConfig, Origins, read};
+use super::{Document, Origins, read};
 
 /// The defaults of 0.1.0, which saved them all. A list's one item stands for every item.
 const RELEASE_DEFAULTS: &str = include_str!("release_defaults.json");
 
 /// What the operator wrote, and what nodeboot has filled in since, such as `controlPlane.member`.
-pub fn of(config: &NodeConfig, origins: &Origins) -> Value {
+pub fn of<T: Serialize + DeserializeOwned>(config: &T, origins: &Origins) -> Value {
     let whole = json!(config);
     let mut sparse = whole.clone();
     origins.keep_written(&mut sparse);
@@ -19,7 +21,7 @@ pub fn of(config: &NodeConfig, origins: &Origins) -> Value {
         name: String::new(),
         bytes: sparse.to_string().into_bytes(),
     };
-    match read::<NodeConfig>(vec![document], |_, _| ()) {
+    match read::<T>(vec![document], |_, _| ()) {
         Ok((again, _)) => put_back(&mut sparse, &whole, &json!(again)),
         Err(_) => return whole,
     }
@@ -75,6 +77,7 @@ fn drop_defaults(config: &mut Value, defaults: &Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::NodeConfig;
 
     fn parsed(written: &Value) -> (NodeConfig, Origins) {
         let document = Document {

@@ -1,7 +1,8 @@
 //! The daemon's metrics, in Prometheus's text format.
 
 use std::fmt::{Display, Write};
-use std::time::UNIX_EPOCH;
+use std::sync::atomic::Ordering;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::etcd_events;
 use super::rendered::Rendered;
@@ -87,16 +88,32 @@ pub fn text(
         .map(|(reason, count)| (format!("{reason:?}"), *count));
     out.family("events_total", help, "reason", counts);
 
-    let help = "When a certificate expires.";
     let paths = rendered.iter().flat_map(|it| &it.watched.certificates);
-    let ends = paths.filter_map(|path| {
-        let end = Validity::of(&root.text(path).ok()?)?.end;
-        Some((path, end.duration_since(UNIX_EPOCH).ok()?.as_secs()))
-    });
+    let periods = Vec::from_iter(
+        paths.filter_map(|path| Some((path, Validity::of(&root.text(path).ok()?)?))),
+    );
+    let seconds = |time: SystemTime| {
+        time.duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs()
+    };
+    let help = "When a certificate became valid.";
+    let starts = periods.iter().map(|(path, it)| (path, seconds(it.start)));
+    out.family("certificate_start_timestamp_seconds", help, "path", starts);
+    let help = "When a certificate expires.";
+    let ends = periods.iter().map(|(path, it)| (path, seconds(it.end)));
     out.family("certificate_expiry_timestamp_seconds", help, "path", ends);
     if let Some(services) = services {
         let help = "Control-plane nodes whose discovery records are current.";
         out.gauge("live_members", help, services.discovery.live().len() as u64);
+        if services.discovery.member.is_some() {
+            let help = "Config changes whose rollout is halted, if this node coordinates.";
+            out.gauge(
+                "rollout_halts",
+                help,
+                services.halts.load(Ordering::Relaxed),
+            );
+        }
         if let Some(etcd_member) = &services.etcd_member {
             etcd_metrics(etcd_member, &mut out);
         }
@@ -120,6 +137,9 @@ fn etcd_metrics(etcd_member: &EtcdMember, out: &mut Exposition) {
         let help = "The size of this member's database.";
         out.gauge("etcd_database_bytes", help, bytes);
     }
+    let help = "The time between scheduled snapshots.";
+    let interval = etcd_member.config.snapshots.interval.0.as_secs();
+    out.gauge("etcd_snapshot_interval_seconds", help, interval);
     if let Some(last) = health.last_snapshot {
         let help = "The age of the store's newest snapshot.";
         let age = last.taken.elapsed().unwrap_or_default().as_secs();

@@ -161,7 +161,7 @@ async fn serve_cluster(
             on_disk::save_proof(&machine.root, discovery),
             etcd,
             joining,
-            controllers::run(machine, loaded, authority, addresses),
+            controllers::run(machine, loaded, authority, addresses, &services.halts),
             hints::run(discovery, addresses, &sources.cloud)
         );
         Ok(())

@@ -91,10 +91,9 @@ pub async fn identify(
     Ok((facts, name))
 }
 
-/// A control-plane node is named after its Node, without the domain.
 pub fn member_name(node: &DnsName) -> Result<MemberName, Problems> {
-    let host = node.split('.').next().unwrap_or_default();
-    (host.parse()).map_err(|cause| Problems::one(format!("{cause}; set `controlPlane.member`")))
+    MemberName::of_node(node)
+        .map_err(|cause| Problems::one(format!("{cause}; set `controlPlane.member`")))
 }
 
 /// All that makes the machine a node.

@@ -37,19 +37,19 @@ use crate::types::{Arch, Mode};
 #[derive(clap::Args)]
 pub struct Args {
     /// A control-plane node's address or DNS name, with the port if that is not 6445
-    address: HostPort,
+    pub address: HostPort,
     /// From `nodeboot up`, or from `nodeboot token create --print-join-command`
     #[arg(long, env = "NODEBOOT_TOKEN", hide_env_values = true)]
-    token: String,
+    pub token: String,
     /// Become a control-plane node. It takes a token that was made with --control-plane
     #[arg(long)]
-    control_plane: bool,
+    pub control_plane: bool,
     /// The worker's pool, as in `node.pool`
     #[arg(long, value_name = "NAME", conflicts_with = "control_plane")]
-    pool: Option<LabelValue>,
+    pub pool: Option<LabelValue>,
     /// Take downloads from this file, which `nodeboot pack` made
     #[arg(long, value_name = "FILE")]
-    bundle: Option<PathBuf>,
+    pub bundle: Option<PathBuf>,
 }
 
 /// This is also the command's JSON.
@@ -160,7 +160,8 @@ pub async fn join(
         token: token.token.expose(),
         role,
         pool: config.node.pool.clone(),
-        name: (!has_run).then(|| name.to_string()),
+        name: Some(name.clone()),
+        has_run,
     };
     let (contact, welcome) = Contact::join(&args.address, &token, &request, deadline).await?;
     let mut files = NodeFiles {
@@ -242,6 +243,7 @@ async fn replace_token(
         role: Role::Worker,
         pool: None,
         name: None,
+        has_run: true,
     };
     Contact::join(address, token, &request, deadline).await?;
     fs::write(

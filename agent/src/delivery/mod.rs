@@ -1,7 +1,8 @@
 //! How nodeboot and a config get onto a machine: user data, the boot units, and baked images.
 
 pub mod bake;
-mod first_run;
+pub mod first_node;
+pub mod first_run;
 mod image_secrets;
 pub mod install;
 pub mod join;

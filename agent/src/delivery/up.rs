@@ -13,20 +13,20 @@ use super::join;
 use crate::clients::cluster_config::{self, Layers, Object};
 use crate::clients::daemon::joining::Role;
 use crate::clients::kubernetes::{self, Kubernetes, Pod, SYSTEM_PODS};
+use crate::cluster::controllers::admins;
 use crate::cluster::joining::tokens;
 use crate::config::components::Moment;
 use crate::config::control_plane::{ControlPlane, SECRET_FILES, SECRETS_DIR, SIGNING_KEY};
-use crate::config::discovery::HostPort;
 use crate::config::layer::Layer;
 use crate::config::saved::Loaded;
 use crate::config::{Document, NodeConfig, Problems, yaml};
 use crate::host::etcd_disk::EtcdDisk;
 use crate::host::{Root, fs};
 use crate::logging::notice::Notice;
-use crate::model::discovery::API_PORT;
 use crate::model::{addons, control_plane, kubelet};
 use crate::net::Deadline;
 use crate::node::{Machine, layers};
+use crate::setup::access::{ADMIN_LIFETIME, Audience};
 use crate::setup::keys::{ClusterCa, Directory};
 use crate::setup::new_cluster::{self, Draft, with_header, written};
 use crate::setup::pack::Bundle;
@@ -38,8 +38,7 @@ use crate::types::{Arch, Mode};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// Short, since a backup that still has it could bootstrap an empty cluster.
-const BOOTSTRAP_PERMIT: Duration = Duration::from_secs(3600);
-const ADMIN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+pub(super) const BOOTSTRAP_PERMIT: Duration = Duration::from_secs(3600);
 const TOKEN_DESCRIPTION: &str = "From nodeboot up";
 
 #[derive(clap::Args)]
@@ -315,31 +314,10 @@ async fn finish(
     changes: usize,
     deadline: Deadline,
 ) -> Result<Cluster> {
-    let (root, deadline) = (&machine.root, deadline.or_after(READY_TIMEOUT));
+    let root = &machine.root;
     let (ca, address) = (ClusterCa::of_node(root)?, join::own_address(machine)?);
-    // Without a pod network the node cannot turn Ready, and the operator needs the API to add one.
-    let plane = loaded.config.control_plane.as_ref();
-    let has_network =
-        loaded.config.network.has_bridge() || plane.is_some_and(|it| !it.manifests.is_empty());
-    if has_network {
-        first_run::wait_until_ready(machine, loaded, deadline).await?;
-    }
+    wait_until_it_works(machine, loaded, deadline).await?;
     let api = ca.connect(&control_plane::local_url())?;
-    let mut notice = Notice::default();
-    while let Err(cause) = works(&api, &loaded.config, has_network).await {
-        if deadline.remaining().is_some_and(|left| left.is_zero()) {
-            bail!("the cluster does not work yet: {cause:#}; `nodeboot doctor` says more");
-        }
-        notice.say(
-            log::Level::Info,
-            format!("waiting for the cluster: {cause:#}"),
-        );
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
-    if !has_network {
-        log::warn!("the node turns Ready once you have installed a CNI add-on");
-    }
-
     let is_ours = |it: &tokens::Token| {
         it.description == TOKEN_DESCRIPTION && !it.has_expired(SystemTime::now())
     };
@@ -355,12 +333,7 @@ async fn finish(
     let kubeconfig = root.follow(ADMIN_KUBECONFIG.path)?;
     let written = kubeconfig.metadata().and_then(|it| it.modified());
     if !written.is_ok_and(|at| at + ADMIN_LIFETIME > SystemTime::now()) {
-        let server = HostPort {
-            port: Some(API_PORT),
-            ..address.clone()
-        };
-        let (server, name) = (format!("https://{server}"), Some(kubernetes::SERVER_NAME));
-        let text = ca.kubeconfig(&server, name, "admin", ADMIN_LIFETIME)?;
+        let text = Audience::of(&loaded.config, &address.host).kubeconfig(&ca)?;
         fs::write(&kubeconfig, text.as_bytes(), Mode::PRIVATE)?;
     }
     first_run::mark_finished(root)?;
@@ -379,6 +352,37 @@ async fn finish(
     })
 }
 
+pub(super) async fn wait_until_it_works(
+    machine: &Machine,
+    loaded: &Loaded,
+    deadline: Deadline,
+) -> Result<()> {
+    let deadline = deadline.or_after(READY_TIMEOUT);
+    // Without a pod network the node cannot turn Ready, and the operator needs the API to add one.
+    let plane = loaded.config.control_plane.as_ref();
+    let has_network =
+        loaded.config.network.has_bridge() || plane.is_some_and(|it| !it.manifests.is_empty());
+    if has_network {
+        first_run::wait_until_ready(machine, loaded, deadline).await?;
+    }
+    let api = ClusterCa::of_node(&machine.root)?.connect(&control_plane::local_url())?;
+    let mut notice = Notice::default();
+    while let Err(cause) = works(&api, &loaded.config, has_network).await {
+        if deadline.remaining().is_some_and(|left| left.is_zero()) {
+            bail!("the cluster does not work yet: {cause:#}; `nodeboot doctor` says more");
+        }
+        notice.say(
+            log::Level::Info,
+            format!("waiting for the cluster: {cause:#}"),
+        );
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    if !has_network {
+        log::warn!("the node turns Ready once you have installed a CNI add-on");
+    }
+    Ok(())
+}
+
 /// Fails with what is missing before pods can be created, use Services and look up names.
 async fn works(api: &Kubernetes, config: &NodeConfig, has_network: bool) -> Result<()> {
     let account = [
@@ -391,6 +395,11 @@ async fn works(api: &Kubernetes, config: &NodeConfig, has_network: bool) -> Resu
     ];
     anyhow::ensure!(
         api.get::<kubernetes::Object>(&account).await?.is_some()
+            && admins::was_bound(
+                api,
+                &config.control_plane.clone().unwrap_or_default().admin_group
+            )
+            .await?
             && Object::config(&Layer::Members)
                 .read(api)
                 .await?

@@ -126,11 +126,16 @@ impl Fleet {
 }
 
 impl FleetNode {
+    pub fn is_control_plane(&self) -> bool {
+        self.pool == CONTROL_PLANE_POOL
+    }
+
     /// Whether it follows this layer of the cluster's config, if it follows any.
     pub fn has_layer(&self, layer: &Layer) -> bool {
-        let layers = match self.pool == CONTROL_PLANE_POOL {
-            true => Layer::OF_CONTROL_PLANE.into(),
-            false => Layer::of_worker(self.pool.parse().ok().as_ref()),
+        let name = self.name.parse().ok();
+        let layers = match self.is_control_plane() {
+            true => Layer::of_control_plane(name.as_ref()),
+            false => Layer::of_worker(self.pool.parse().ok().as_ref(), name.as_ref()),
         };
         layers.contains(layer)
     }
@@ -209,4 +214,15 @@ fn position(node: &NodeSummary) -> Position {
     } else {
         Position::Unknown
     }
+}
+
+/// A variant's name as words, such as "rolling back".
+pub fn words(variant: impl std::fmt::Debug) -> String {
+    let spaced = format!("{variant:?}")
+        .chars()
+        .fold(String::new(), |text, letter| {
+            let space = if letter.is_uppercase() { " " } else { "" };
+            format!("{text}{space}{letter}")
+        });
+    spaced.trim().to_lowercase()
 }

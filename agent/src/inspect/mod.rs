@@ -5,6 +5,7 @@ pub mod doctor;
 pub mod fleet;
 pub mod publication;
 pub mod redact;
+pub mod rollout_wait;
 pub mod status;
 
 use std::time::{Duration, SystemTime};

@@ -1,6 +1,6 @@
-//! Following one published revision through the fleet, for `publish --wait`. No I/O.
+//! Following what was published through the fleet. No I/O.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::fleet::{Fleet, FleetNode, Health, Position};
@@ -13,12 +13,66 @@ const POLL_TIMEOUT: Duration = Duration::from_secs(180);
 /// A refusal that outlasts this is no lost request.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The nodes are told by what they have read, since they may name the location otherwise.
+/// What was published.
+pub enum Goal {
+    /// Its nodes are told by what they have read, since they may name the location otherwise.
+    Location {
+        revision: ShortDigest,
+        replaced: Option<ShortDigest>,
+    },
+    Layer(Layer, ShortDigest),
+    /// Every layer of the cluster's config, for all nodes but one that is leaving.
+    Cluster {
+        revisions: BTreeMap<Layer, ShortDigest>,
+        leaving: Option<String>,
+    },
+}
+
+impl Goal {
+    fn reaches(&self, node: &FleetNode) -> bool {
+        match self {
+            Self::Location { revision, replaced } => {
+                // 0.1.0 does not say what it has read.
+                let is_busy_release = node.progress().is_none() && node.change != Position::Unknown;
+                is_busy_release
+                    || has_read(node, *revision)
+                    || replaced.is_some_and(|old| has_read(node, old))
+            }
+            Self::Layer(layer, _) => node.has_layer(layer),
+            Self::Cluster { leaving, .. } => leaving.as_ref() != Some(&node.name),
+        }
+    }
+
+    fn is_read_by(&self, node: &FleetNode) -> bool {
+        match self {
+            Self::Location { revision, .. } | Self::Layer(_, revision) => has_read(node, *revision),
+            Self::Cluster { revisions, .. } => (revisions.iter())
+                .all(|(layer, revision)| !node.has_layer(layer) || has_read(node, *revision)),
+        }
+    }
+
+    fn is_halted_by(&self, halt: &Halt, fleet: &Fleet) -> bool {
+        match (halt.change.as_ref().filter(|it| !it.added.is_empty()), self) {
+            (Some(change), Self::Location { revision, .. } | Self::Layer(_, revision)) => {
+                change.added.contains(revision) || change.kept.contains(revision)
+            }
+            // Not if a layer of the failed config has been replaced since.
+            (Some(change), Self::Cluster { revisions, .. }) => {
+                let is_unchanged = |node: &FleetNode| {
+                    let own = revisions.iter().filter(|(layer, _)| node.has_layer(layer));
+                    own.map(|(_, id)| id)
+                        .all(|id| change.added.contains(id) || change.kept.contains(id))
+                };
+                (fleet.nodes.iter()).any(|it| it.name == halt.node && is_unchanged(it))
+            }
+            (None, _) => (fleet.nodes.iter())
+                .any(|it| it.name == halt.node && (it.progress().is_none() || self.is_read_by(it))),
+        }
+    }
+}
+
 pub struct Follower {
-    revision: ShortDigest,
-    replaced: Option<ShortDigest>,
-    /// Which of the cluster's layers it is, if it is one.
-    layer: Option<Layer>,
+    goal: Goal,
     nodes: BTreeSet<String>,
     /// Since when no node can go on by itself.
     blocked_since: Option<Duration>,
@@ -41,41 +95,18 @@ pub enum End {
 }
 
 impl Follower {
-    pub fn new(revision: ShortDigest, replaced: Option<ShortDigest>) -> Self {
+    pub fn new(goal: Goal) -> Self {
         Self {
-            revision,
-            replaced,
-            layer: None,
+            goal,
             nodes: BTreeSet::new(),
             blocked_since: None,
         }
     }
 
-    /// A layer's first revision replaces nothing that its nodes have read.
-    pub fn of_layer(self, layer: Option<Layer>) -> Self {
-        Self { layer, ..self }
-    }
-
     /// `elapsed` is the time since the publication.
     pub fn observe<'a>(&mut self, fleet: &'a Fleet, elapsed: Duration) -> Tally<'a> {
-        let (revision, replaced, layer) = (self.revision, self.replaced, self.layer.as_ref());
-        let follows = |node: &&FleetNode| {
-            if let Some(layer) = layer {
-                return node.has_layer(layer);
-            }
-            // 0.1.0 does not say what it has read.
-            let is_busy_release = node.progress().is_none() && node.change != Position::Unknown;
-            is_busy_release
-                || has_read(node, revision)
-                || replaced.is_some_and(|old| has_read(node, old))
-        };
-        (self.nodes).extend(
-            fleet
-                .nodes
-                .iter()
-                .filter(follows)
-                .map(|node| node.name.clone()),
-        );
+        let reached = fleet.nodes.iter().filter(|node| self.goal.reaches(node));
+        self.nodes.extend(reached.map(|node| node.name.clone()));
         let ours = fleet
             .nodes
             .iter()
@@ -85,7 +116,7 @@ impl Follower {
             let is_current = node
                 .progress()
                 .is_some_and(|it| it.is_current && !it.stage.is_in_flight());
-            has_read(node, revision) && is_settled && is_current
+            self.goal.is_read_by(node) && is_settled && is_current
         });
         let (dead, left): (Vec<_>, Vec<_>) = left
             .into_iter()
@@ -97,7 +128,7 @@ impl Follower {
         let end = if let Some(halt) = fleet
             .halts
             .iter()
-            .find(|halt| self.is_halted_by(halt, fleet))
+            .find(|halt| self.goal.is_halted_by(halt, fleet))
         {
             Some(End::Failed(format!(
                 "the rollout is halted by {}: {}",
@@ -120,17 +151,6 @@ impl Follower {
         }
     }
 
-    fn is_halted_by(&self, halt: &Halt, fleet: &Fleet) -> bool {
-        match &halt.change {
-            Some(change) if !change.added.is_empty() => {
-                change.added.contains(&self.revision) || change.kept.contains(&self.revision)
-            }
-            _ => (fleet.nodes.iter()).any(|it| {
-                it.name == halt.node && (it.progress().is_none() || has_read(it, self.revision))
-            }),
-        }
-    }
-
     /// A node with a slot may be unreachable because of the change, and then comes back by itself.
     fn is_blocked(&self, node: &FleetNode, elapsed: Duration) -> bool {
         let Some(progress) = node.progress() else {
@@ -139,7 +159,7 @@ impl Follower {
         // Its location may only have had the same text, or another publication has followed.
         let has_polled =
             elapsed.as_secs() >= 3 * progress.poll_interval + REFUSAL_TIMEOUT.as_secs();
-        match (node.change, has_read(node, self.revision)) {
+        match (node.change, self.goal.is_read_by(node)) {
             (Position::Changing | Position::RollingBack, _) => false,
             (Position::Paused, _) | (Position::Refusing, true) => true,
             _ if node.health == Health::Unreachable => true,
@@ -195,7 +215,10 @@ mod tests {
     fn ends(progresses: &[Value]) -> [Option<End>; 3] {
         let (fleet, mut follower) = (
             fleet(progresses),
-            Follower::new(NEW.parse().unwrap(), OLD.parse().ok()),
+            Follower::new(Goal::Location {
+                revision: NEW.parse().unwrap(),
+                replaced: OLD.parse().ok(),
+            }),
         );
         [Duration::ZERO, REFUSAL_TIMEOUT, POLL_TIMEOUT].map(|at| follower.observe(&fleet, at).end)
     }
@@ -216,6 +239,39 @@ mod tests {
         ));
         let paused = json!({"documents": [OLD], "isCurrent": true, "isPaused": true});
         assert_eq!(ends(&[on(NEW), paused])[..2], [None, Some(End::Pending)]);
+    }
+
+    #[test]
+    fn a_clusters_config_is_done_when_each_node_has_all_its_layers_and_a_mended_one_is_not_halted()
+    {
+        const BASE: &str = "cccccccccccc";
+        let end = |all: &str, leaving: Option<&str>, progresses: &[Value]| {
+            let revisions = [
+                (Layer::Base, BASE),
+                (Layer::All, all),
+                (Layer::Members, "dddddddddddd"),
+            ];
+            let goal = Goal::Cluster {
+                revisions: revisions
+                    .map(|(layer, id)| (layer, id.parse().unwrap()))
+                    .into(),
+                leaving: leaving.map(String::from),
+            };
+            Follower::new(goal)
+                .observe(&fleet(progresses), Duration::ZERO)
+                .end
+        };
+        let with = |all| json!({"documents": [BASE, all], "isCurrent": true});
+        assert_eq!(end(NEW, None, &[with(NEW)]), Some(End::Done));
+        assert_eq!(end(NEW, None, &[with(NEW), with(OLD)]), None);
+        assert_eq!(
+            end(NEW, Some("w1"), &[with(NEW), with(OLD)]),
+            Some(End::Done)
+        );
+        let change = json!({"id": OLD, "added": [NEW], "kept": [BASE], "removed": [OLD]});
+        let failed = [json!({"documents": [BASE, NEW], "stage": "rejected", "change": change})];
+        assert!(matches!(end(NEW, None, &failed), Some(End::Failed(_))));
+        assert_eq!(end(OLD, None, &failed), None);
     }
 
     #[test]

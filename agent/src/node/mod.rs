@@ -24,7 +24,7 @@ pub mod keys;
 pub mod layers;
 pub mod loading;
 mod machine;
-mod name;
+pub mod name;
 pub mod pause;
 pub mod plan;
 mod private_files;

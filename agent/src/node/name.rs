@@ -6,13 +6,19 @@ use crate::config::{NodeConfig, Problems};
 use crate::facts::Facts;
 use crate::host::{self, Root, kubelet_credential};
 use crate::model::kubelet::node_name;
-use crate::types::Cloud;
+use crate::types::{Cloud, DnsName};
 
 /// Identifies this machine. One with a copy of its disk has another ID.
 pub fn machine_id(root: &Root) -> String {
     let id = root.text("/etc/machine-id").unwrap_or_default();
     let uuid = host::facts::dmi(root).uuid.to_lowercase();
     format!("{uuid}/{}", id.trim())
+}
+
+/// The name of a node that runs on `config`, by the facts of its last run.
+pub fn current(root: &Root, config: &NodeConfig) -> Option<DnsName> {
+    let by_facts = || node_name(config, &Applied::read(root).facts()?).ok()?;
+    config.node.name.clone().or_else(by_facts)
 }
 
 /// Refuses to join a cluster as `localhost`. A node that has done so already runs on.

@@ -66,6 +66,9 @@ pub enum Defect {
     DueForRenewal,
 }
 
+/// The group whose rights the API server never checks.
+pub const MASTERS: &str = "system:masters";
+
 impl LeafSpec {
     /// A spec without organizations or alternative names.
     pub fn new(common_name: impl Into<String>, usage: Usage, lifetime: Duration) -> Self {
@@ -82,7 +85,7 @@ impl LeafSpec {
     /// A client that may do anything, even before the cluster has any role.
     pub fn admin(name: &str, lifetime: Duration) -> Self {
         Self {
-            organizations: vec!["system:masters".into()],
+            organizations: vec![MASTERS.into()],
             ..Self::new(name, Usage::Client, lifetime)
         }
     }

@@ -21,7 +21,7 @@ pub use self::pem::certificates;
 pub use authority::{Authority, is_usable};
 pub use csr::Csr;
 pub use key::{PrivateKey, ServiceAccountKey, check_pair, random};
-pub use leaf::{Defect, Issued, LeafSpec, Usage};
+pub use leaf::{Defect, Issued, LeafSpec, MASTERS, Usage};
 pub use rsa::RsaKey;
 pub use subject::Subject;
 pub use validity::Validity;

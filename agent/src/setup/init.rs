@@ -1,27 +1,26 @@
 //! `nodeboot init`: writing a new cluster's keys, node configs and first credentials.
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
+use super::access::{ADMIN_FILE, ADMIN_LIFETIME};
 use super::configs::{Layout, token_file};
 use super::gitignore;
 use super::keys::{self, Directory};
 use crate::cloud::CloudClient;
 use crate::config::Problems;
 use crate::config::components::Moment;
-use crate::config::control_plane::SECRET_FILES;
+use crate::config::control_plane::{AdminGroup, SECRET_FILES};
 use crate::host::fs;
 use crate::pki::token::BootstrapToken;
 use crate::pki::{Issued, pin};
 use crate::source::secret_store;
 use crate::types::{Mode, Span};
 
-const KUBECONFIG: &str = "admin.kubeconfig";
 pub const TOKEN: &str = "token";
-const ADMIN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,7 +90,7 @@ pub async fn init(
     let until = is_new.then(|| Moment(now + args.bootstrap_ttl.0));
     let configs = (args.layout).configs(&pin::of_pem(&ca)?, token.as_ref().zip(expires), until)?;
     let mut names = Vec::from_iter(configs.iter().map(|(name, _)| name.clone()));
-    names.push(KUBECONFIG.into());
+    names.push(ADMIN_FILE.into());
     names.extend(token.as_ref().map(|_| TOKEN.into()));
     if let Some(name) = names.iter().find(|name| out.join(name).exists()) {
         bail!(Problems::one(format!(
@@ -100,7 +99,7 @@ pub async fn init(
         )));
     }
 
-    gitignore::add(&out, &["secrets/", TOKEN, KUBECONFIG])?;
+    gitignore::add(&out, &["secrets/", TOKEN, ADMIN_FILE])?;
     let token = token.map(|token| (token_file(&token), token.expose() + "\n"));
     (missing.iter().chain(&token)).try_for_each(|(name, text)| dir.write(name, text))?;
     // Before the configs, so that a failure here is fixed by running the command again.
@@ -117,9 +116,13 @@ pub async fn init(
             })?;
     }
     let (server, name) = args.layout.server();
-    let kubeconfig =
-        (dir.cluster_ca()?).kubeconfig(&server, name.as_deref(), "admin", ADMIN_LIFETIME)?;
-    fs::write(&out.join(KUBECONFIG), kubeconfig.as_bytes(), Mode::PRIVATE)?;
+    let kubeconfig = (dir.cluster_ca()?).kubeconfig(
+        &server,
+        name.as_deref(),
+        ("admin", &[&AdminGroup::default()]),
+        ADMIN_LIFETIME,
+    )?;
+    fs::write(&out.join(ADMIN_FILE), kubeconfig.as_bytes(), Mode::PRIVATE)?;
     if let Some((_, text)) = &token {
         fs::write(&out.join(TOKEN), text.as_bytes(), Mode::PRIVATE)?;
     }

@@ -1,5 +1,6 @@
 //! The directory with a cluster's keys, and the credentials that its CA issues.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -19,7 +20,7 @@ use crate::node::generations;
 use crate::pki::encryption::EncryptionKeys;
 use crate::pki::kubeconfig::{self, Credential, Material};
 use crate::pki::token::{BootstrapToken, PinnedToken};
-use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, ServiceAccountKey, pem, pin};
+use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, ServiceAccountKey, Usage, pem, pin};
 use crate::types::{Location, Mode, text_lossy};
 
 const AUTHORITIES: [(&str, &str); 3] = [
@@ -31,6 +32,9 @@ const AUTHORITIES: [(&str, &str); 3] = [
 const OPERATOR: &str = "nodeboot:operator";
 
 pub struct Directory(pub PathBuf);
+
+/// The text of each file of such a directory, by its name.
+pub type KeyFiles = BTreeMap<String, String>;
 
 /// Files that the directory lacks, by name.
 pub type Missing = Vec<(String, String)>;
@@ -48,7 +52,7 @@ impl Directory {
         }
     }
 
-    fn read(&self, name: &str) -> Result<Option<String>> {
+    pub fn read(&self, name: &str) -> Result<Option<String>> {
         read_text(&self.0.join(name))
     }
 
@@ -196,16 +200,20 @@ impl ClusterCa {
         Ok(PinnedToken { token, ca, expires })
     }
 
-    /// An administrator's kubeconfig. `server_name` is what to expect in the server's certificate.
+    /// `server_name` is what to expect in the server's certificate.
     pub fn kubeconfig(
         &self,
         server: &str,
         server_name: Option<&str>,
-        user: &str,
+        (user, groups): (&str, &[&str]),
         lifetime: Duration,
     ) -> Result<String> {
         let (ca, authority) = (&self.0.certificate, self.signer()?);
-        let issued = authority.issue(&LeafSpec::admin(user, lifetime), SystemTime::now())?;
+        let spec = LeafSpec {
+            organizations: groups.iter().map(ToString::to_string).collect(),
+            ..LeafSpec::new(user, Usage::Client, lifetime)
+        };
+        let issued = authority.issue(&spec, SystemTime::now())?;
         let credential = Credential::Certificate {
             certificate: Material::Pem(&issued.certificate),
             key: Material::Pem(&issued.key),

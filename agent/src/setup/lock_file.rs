@@ -46,6 +46,16 @@ pub struct Options {
 }
 
 impl Options {
+    /// For a config that names its own mirrors.
+    pub fn new(arch: Vec<Arch>, allow_http: bool) -> Self {
+        let mirror = Vec::new();
+        Self {
+            arch,
+            mirror,
+            allow_http,
+        }
+    }
+
     /// The architectures that were given, or else `default`.
     pub fn arches(&self, default: &[Arch]) -> Vec<Arch> {
         let is_wanted = |arch: &Arch| match self.arch.is_empty() {

@@ -1,6 +1,7 @@
 //! What an operator prepares away from the nodes: a cluster's keys, its first configs, lock files
 //! and signatures, and the config that is published to them.
 
+pub mod access;
 pub mod configs;
 mod gitignore;
 pub mod init;

@@ -90,6 +90,16 @@ impl Draft {
     ) -> Result<Self, Problems> {
         chosen.extend(options.document());
         let (given, _) = written(chosen.clone())?;
+        let draft = Self {
+            chosen,
+            ..Self::defaults(&given, addresses)
+        };
+        check_partial(machine, &draft.documents())?;
+        Ok(draft)
+    }
+
+    /// What a cluster with the `given` config gets besides.
+    pub fn defaults(given: &NodeConfig, addresses: &[IpAddr]) -> Self {
         let mut versions = json!({});
         if given.version(Program::Kubelet).is_none() {
             versions["kubernetes"] = json!(defaults::KUBERNETES);
@@ -112,13 +122,11 @@ impl Draft {
                 versions["etcd"] = json!(defaults::ETCD);
             }
         }
-        let draft = Self {
+        Self {
             versions: named("the defaults", &json!({"versions": versions}).to_string()),
             defaults: named("the defaults", &with_header(&sections).to_string()),
-            chosen,
-        };
-        check_partial(machine, &draft.documents())?;
-        Ok(draft)
+            chosen: Vec::new(),
+        }
     }
 
     fn documents(&self) -> Vec<Document> {

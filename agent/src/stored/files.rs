@@ -174,6 +174,8 @@ table! {
     BOOTSTRAP_CLAIM     "founded.json"                                   1       Keep      Keep    WithData
     // In a bundle from `nodeboot pack`.
     BUNDLE_INDEX        "nodeboot-bundle.json"                           1       Keep      Keep    Keep
+    // In a backup from `nodeboot cluster backup`.
+    BACKUP_INDEX        "nodeboot-backup.json"                           1       Keep      Keep    Keep
     // In `discovery.store`.
     /// One object for each control-plane node, with its addresses.
     ANNOUNCEMENTS       "members/"                                       1       Keep      Keep    Keep

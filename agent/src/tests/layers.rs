@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-const LAYERS: [&str; 24] = [
+const LAYERS: [&str; 25] = [
     "types",
     "sensitive",
     "stored",
@@ -25,6 +25,7 @@ const LAYERS: [&str; 24] = [
     "setup",
     "delivery",
     "inspect",
+    "inventory",
     "cli",
     "fuzzing",
 ];

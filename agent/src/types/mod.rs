@@ -45,7 +45,7 @@ pub use proxy::{PROXY_FORM, Proxies, has_misplaced_password};
 pub use secret::{Secret, Secrets};
 pub use secret_name::{SecretKind, SecretName};
 pub use span::Span;
-pub use text::{text, text_lossy};
+pub use text::{shell_word, text, text_lossy};
 pub use urls::{HttpUrl, Reference, Source};
 pub use variables::Variables;
 pub use version::Version;

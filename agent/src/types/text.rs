@@ -37,3 +37,8 @@ pub fn text(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
 pub fn text_lossy(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
+
+/// `text` as one word of a shell's command.
+pub fn shell_word(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

@@ -28,7 +28,7 @@ pub const NAME: &str = "ha.lab.test";
 pub const MEMBERS: [&str; 3] = ["a", "b", "c"];
 
 const CONTAINERD: Containerd = Containerd::V1;
-const ON_EVERY_NODE: [Image; 4] = [
+pub const ON_EVERY_NODE: [Image; 4] = [
     Image::Pause,
     Image::Busybox,
     Image::CoreDns,
@@ -97,7 +97,8 @@ impl<'a> Cluster<'a> {
             let mut running = self.plane.nodes.iter().filter(|node| node.is_on());
             running
                 .find_map(|node| self.ready_kubectl(node).ok())
-                .context("none is")
+                .context("none is")?
+                .with_rights()
         })
     }
 

@@ -29,7 +29,7 @@ pub fn url(port: u16) -> String {
 }
 
 /// Starts `command`, and gives its URL once it listens on `port`.
-fn start(lab: &Lab, port: u16, command: &mut Command) -> Result<String> {
+pub(crate) fn start(lab: &Lab, port: u16, command: &mut Command) -> Result<String> {
     let dir = lab.scratch(&format!("emulator-{port}"))?;
     let log = files::create(dir.join("log"))?;
     command

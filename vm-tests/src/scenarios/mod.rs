@@ -15,8 +15,10 @@ mod guests;
 pub mod ha;
 mod hosts;
 mod install;
+mod inventory;
 mod kernel;
 mod kops;
+mod monitoring;
 mod packages;
 mod pools;
 mod safe_defaults;
@@ -81,6 +83,8 @@ pub const SCENARIOS: &[Scenario] = &[
     core("up", up::run, "`up` and `join` make a cluster with a pod network across subnets, which grows to three control-plane nodes and loses the first"),
     extended("air-gap", up::air_gap::run, "Three nodes come from one bundle, with no mirror, registry or name server"),
     extended("overlay", up::overlay::run, "The overlay carries both families over IPv6, is repaired, and gives way to another CNI"),
+    extended("inventory", inventory::run, "From one file and over SSH, a cluster is created, grown, upgraded, shrunk, backed up and restored"),
+    extended("monitoring", monitoring::run, "Prometheus fires the alerts for a read-only store and for lost quorum, and none for a healthy cluster"),
     core("worker", worker::run, "Blank guests join a kubeadm cluster, with containerd 1.7 and 2.x, and stay in it"),
     core("units", units::run, "Units start, restart once, fail, queue and are pruned under a real systemd"),
     core("unit-text", unit_text::run, "Any text reaches a program as its argument or variable, through a real systemd"),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clients::cluster_config::Layers;
 use crate::config::node::LabelValue;
-use crate::types::{Digest, Sha256};
+use crate::types::{Digest, DnsName, Sha256};
 
 /// `GET` for anybody: the cluster's name, which a daemon's certificate then has to prove.
 pub const CLUSTER_NAME: &str = "/v1/name";
@@ -41,8 +41,9 @@ pub struct JoinRequest {
     pub token: String,
     pub role: Role,
     pub pool: Option<LabelValue>,
-    /// The node's name, unless the machine has begun to join under it.
-    pub name: Option<String>,
+    pub name: Option<DnsName>,
+    /// Whether the machine has begun to join, so that a Node with its name may be its own.
+    pub has_run: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +60,7 @@ pub struct ConfigRequest {
     /// From a worker whose kubelet has no certificate to present.
     pub token: Option<String>,
     pub pool: Option<LabelValue>,
+    pub name: Option<DnsName>,
     /// The hashes of the texts that the node has, which are not sent again.
     pub known: Vec<Sha256>,
 }
@@ -74,6 +76,15 @@ pub struct AssetRequest {
 pub struct Texts(pub BTreeMap<String, String>);
 
 impl Texts {
+    pub fn of(layers: Layers) -> Self {
+        Self(
+            layers
+                .into_iter()
+                .map(|(layer, text)| (layer.to_string(), text))
+                .collect(),
+        )
+    }
+
     /// Without those that only a later release knows.
     pub fn into_layers(self) -> Layers {
         let known = |(name, text): (String, String)| Some((name.parse().ok()?, text));

@@ -234,6 +234,23 @@ impl Kubernetes {
         self.write(Method::PATCH, path, form, patch).await
     }
 
+    /// A ConfigMap of kube-system. It is empty if there is none.
+    pub async fn config_map(&self, name: &str) -> Result<ConfigMap> {
+        let found = self.get(&[&CONFIG_MAPS[..], &[name]].concat()).await?;
+        Ok(found.unwrap_or_default())
+    }
+
+    /// Sets these keys of such a ConfigMap, and removes those that are null.
+    pub async fn set_in_config_map(&self, name: &str, data: Value) -> Result<()> {
+        let empty = serde_json::json!({"metadata": {"name": name}});
+        unless(
+            &[StatusCode::CONFLICT],
+            self.create(&CONFIG_MAPS, &empty).await,
+        )?;
+        let path = [&CONFIG_MAPS[..], &[name]].concat();
+        self.merge(&path, &serde_json::json!({"data": data})).await
+    }
+
     /// Like [`Self::merge`], but the items of a list merge too.
     pub async fn merge_by_key(&self, path: &[&str], patch: &Value) -> Result<()> {
         let form = "application/strategic-merge-patch+json";

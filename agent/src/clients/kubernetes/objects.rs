@@ -290,6 +290,10 @@ impl DataObject {
         self.data.get(key)?.as_deref()
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.data.keys().map(String::as_str)
+    }
+
     /// A Secret's value, if it is text.
     pub fn decoded(&self, key: &str) -> Option<String> {
         String::from_utf8(BASE64_STANDARD.decode(self.get(key)?).ok()?).ok()

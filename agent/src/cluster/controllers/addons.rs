@@ -90,10 +90,13 @@ async fn apply_all(
 ) -> Result<()> {
     let (config, secrets) = (&loaded.config, &loaded.secrets);
     let ours = addons::objects(config, secrets, facts, authority, SystemTime::now());
+    let plane = config.control_plane.clone().unwrap_or_default();
+    let unbound = super::admins::bind(api, &plane.admin_group).await.err();
     let revoked = revoke_dropped_tokens(api, &ours.wanted).await.err();
     let mut wanted = Vec::from_iter(ours.wanted.into_iter().map(|it| (it.to_string(), it)));
     let mut failures = Vec::from_iter(revoked.map(|cause| format!("a dropped token: {cause:#}")));
-    for manifest in config.control_plane.iter().flat_map(|it| &it.manifests) {
+    failures.extend(unbound.map(|cause| format!("the administrators' binding: {cause:#}")));
+    for manifest in &plane.manifests {
         match read(root, manifest, facts.arch) {
             Ok(objects) => wanted.extend(objects),
             Err(cause) => failures.push(format!("the manifest {}: {cause:#}", manifest.name)),

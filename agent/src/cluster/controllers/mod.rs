@@ -1,13 +1,16 @@
 //! The controllers that a control-plane node runs against its own API server.
 
 mod addons;
+pub mod admins;
 mod csr_verdict;
 mod dns_spread;
 mod join_csrs;
-pub(super) mod node_names;
+pub mod node_names;
 mod overlay_peers;
 mod serving_csr_rules;
 mod serving_csrs;
+
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -27,7 +30,13 @@ use crate::net::Deadline;
 use crate::node::{Machine, facts};
 use crate::pki::Authority;
 
-pub async fn run(machine: &Machine, loaded: &Loaded, authority: &str, own: &OwnAddresses) {
+pub async fn run(
+    machine: &Machine,
+    loaded: &Loaded,
+    authority: &str,
+    own: &OwnAddresses,
+    halts: &AtomicU64,
+) {
     let Some(plane) = &loaded.config.control_plane else {
         return;
     };
@@ -52,7 +61,7 @@ pub async fn run(machine: &Machine, loaded: &Loaded, authority: &str, own: &OwnA
             tokio::join!(
                 election.run(&api),
                 addons::run(&machine.root, loaded, authority, &facts, &api, &election),
-                coordinator::run(settings, &api, &election),
+                coordinator::run(settings, &api, &election, halts),
                 serving_csrs::run(&machine.root, &loaded.config, own, &api),
                 join_csrs::run(&reserved, &api, &election),
                 dns_spread::run(&loaded.config, &api, &election),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
+use tokio::io::AsyncWrite;
 
 use super::member::{ClusterView, EtcdMember, Server};
 use super::membership::{Entry, Reason, advise, keeps_quorum_without};
@@ -120,6 +121,18 @@ pub async fn overview(member: &EtcdMember) -> Result<Overview> {
 /// Takes a snapshot from a member that is part of the quorum.
 pub async fn snapshot(member: &EtcdMember) -> Result<Snapshot> {
     snapshot_of_kind(member, Kind::Manual).await
+}
+
+/// Writes one to `out`, and none to the store.
+pub async fn send_snapshot(member: &EtcdMember, out: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
+    let view = member.observe().await?;
+    let (_, healthy) = view.quorum().context(Reason::NoQuorum)?;
+    let limit = member.config.snapshots.timeout.0;
+    newest(&healthy)?
+        .client
+        .with_timeout(limit)
+        .snapshot(out)
+        .await
 }
 
 /// Takes one that is kept apart from the scheduled ones.

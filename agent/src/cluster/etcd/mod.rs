@@ -10,7 +10,7 @@ mod membership;
 mod membership_controller;
 mod quota;
 pub mod restore;
-mod snapshots;
+pub mod snapshots;
 
 use tokio::sync::{Notify, watch};
 

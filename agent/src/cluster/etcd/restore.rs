@@ -37,7 +37,7 @@ pub enum Origin {
 }
 
 /// What the operator states that nodeboot cannot know, and the losses that they accept.
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Overrides {
     /// Treat these members' data as gone for good, although they cannot confirm it
     #[arg(long, value_name = "MEMBER", value_delimiter = ',')]

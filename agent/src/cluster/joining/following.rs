@@ -14,7 +14,7 @@ use crate::config::layer::Layer;
 use crate::host::Root;
 use crate::model::join::CLIENT_CERTIFICATE;
 use crate::net::http;
-use crate::node::layers;
+use crate::node::{layers, name};
 use crate::pki::token::BootstrapToken;
 use crate::types::Sha256;
 
@@ -26,7 +26,8 @@ pub async fn refresh(root: &Root, services: &Services) -> Result<()> {
         return Ok(());
     };
     let config = &services.loaded.config;
-    let wanted = Layer::of_node(config);
+    let name = name::current(root, config);
+    let wanted = Layer::of_node(config, name.as_ref());
     let present = layers::read(root, signer, &wanted)?;
     let known = Vec::from_iter(present.values().map(|text| Sha256::of(text.as_bytes())));
     let mut failure = None;
@@ -35,8 +36,13 @@ pub async fn refresh(root: &Root, services: &Services) -> Result<()> {
             http,
             timeout: TIMEOUT,
         };
-        let (pool, known) = (config.node.pool.clone(), known.clone());
-        let request = json!(ConfigRequest { token, pool, known });
+        let (pool, name, known) = (config.node.pool.clone(), name.clone(), known.clone());
+        let request = json!(ConfigRequest {
+            token,
+            pool,
+            name,
+            known
+        });
         for to in daemons(&services.discovery) {
             let cause = match client
                 .json::<Verdict<Texts>>(to, CONFIG, Some(&request))

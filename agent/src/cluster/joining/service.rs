@@ -182,7 +182,8 @@ impl JoinService {
             }
             Err(cause) => return Ok(Verdict::BadToken(cause)),
         };
-        if let Some(name) = &request.name
+        let name = request.name.as_ref();
+        if let Some(name) = name.filter(|_| !request.has_run)
             && let Some(node) = api.node(name).await?
         {
             let checked = match request.role {
@@ -195,8 +196,11 @@ impl JoinService {
         }
         self.synchronise(&api).await?;
         let (wanted, mut keys) = match request.role {
-            Role::Worker => (Layer::of_worker(request.pool.as_ref()), BTreeMap::new()),
-            Role::ControlPlane => (Layer::OF_CONTROL_PLANE.into(), self.keys.clone()),
+            Role::Worker => (
+                Layer::of_worker(request.pool.as_ref(), name),
+                BTreeMap::new(),
+            ),
+            Role::ControlPlane => (Layer::of_control_plane(name), self.keys.clone()),
         };
         if request.role == Role::ControlPlane {
             let path = format!("{SECRETS_DIR}/{SIGNING_KEY}");
@@ -224,9 +228,10 @@ impl JoinService {
         {
             return Ok(Verdict::BadToken(cause));
         }
+        let name = request.name.as_ref();
         let wanted = match caller {
-            Caller::ControlPlane => Layer::OF_CONTROL_PLANE.into(),
-            Caller::Kubelet | Caller::Anonymous => Layer::of_worker(request.pool.as_ref()),
+            Caller::ControlPlane => Layer::of_control_plane(name),
+            Caller::Kubelet | Caller::Anonymous => Layer::of_worker(request.pool.as_ref(), name),
         };
         Ok(Verdict::Granted(self.texts(&wanted, &request.known)))
     }

@@ -1,15 +1,13 @@
 //! The ConfigMap in which an operator pauses rollouts, and the coordinator keeps its halts.
 
 use anyhow::Result;
-use reqwest::StatusCode;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::halts::{self, Halt};
 use super::report::RETRY;
 use super::summary::NodeSummary;
-use crate::clients::kubernetes::{ConfigMap, Kubernetes, node_path, unless};
+use crate::clients::kubernetes::{Kubernetes, node_path};
 
-const PATH: [&str; 6] = ["api", "v1", "namespaces", "kube-system", "configmaps", NAME];
 const NAME: &str = "nodeboot-rollout";
 const PAUSED: &str = "paused";
 const HALTS: &str = "halts";
@@ -24,7 +22,7 @@ pub struct Control {
 
 impl Control {
     pub async fn read(api: &Kubernetes) -> Result<Self> {
-        let map: ConfigMap = api.get(&PATH).await?.unwrap_or_default();
+        let map = api.config_map(NAME).await?;
         let list = |key| {
             map.get(key)
                 .and_then(|text| serde_json::from_str(text).ok())
@@ -48,25 +46,18 @@ impl Control {
     /// The pause is left alone, since the operator writes that.
     pub async fn save_halts(&self, api: &Kubernetes) -> Result<()> {
         let [halts, suspects] = [&self.halts, &self.suspects].map(|it| json!(it).to_string());
-        set(api, json!({HALTS: halts, SUSPECTS: suspects})).await
+        api.set_in_config_map(NAME, json!({HALTS: halts, SUSPECTS: suspects}))
+            .await
     }
 }
 
 pub async fn set_paused(api: &Kubernetes, is_paused: bool) -> Result<()> {
-    set(api, json!({PAUSED: is_paused.to_string()})).await
+    api.set_in_config_map(NAME, json!({PAUSED: is_paused.to_string()}))
+        .await
 }
 
 /// Has a node apply again the config that it rejected as this generation.
 pub async fn ask_to_retry(api: &Kubernetes, node: &str, generation: u64) -> Result<()> {
     let patch = json!({"metadata": {"annotations": {RETRY: generation.to_string()}}});
     api.merge(&node_path(node), &patch).await
-}
-
-async fn set(api: &Kubernetes, data: Value) -> Result<()> {
-    let empty = json!({"metadata": {"name": NAME}});
-    unless(
-        &[StatusCode::CONFLICT],
-        api.create(&PATH[..5], &empty).await,
-    )?;
-    api.merge(&PATH, &json!({"data": data})).await
 }

@@ -1,5 +1,6 @@
 //! The elected leader's loop for rollouts: it lists the Nodes, decides, and acts on each.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -34,13 +35,18 @@ struct LastRound {
     has_slots: bool,
 }
 
-pub async fn run(settings: Settings<'_>, api: &Kubernetes, election: &Election) {
+/// `halts` gets the number of halts while this node leads, and 0 otherwise.
+pub async fn run(settings: Settings<'_>, api: &Kubernetes, election: &Election, halts: &AtomicU64) {
     let (mut notice, mut last) = (Notice::default(), None::<LastRound>);
     loop {
+        if election.term().is_none() {
+            halts.store(0, Ordering::Relaxed);
+        }
         election.won().await;
         let began = Instant::now();
         let checked = async {
             let control = Control::read(api).await?;
+            halts.store(control.halts.len() as u64, Ordering::Relaxed);
             let is_settled = |it: &LastRound| {
                 !it.is_busy && it.control == control && it.ended.elapsed() < RESYNC
             };

@@ -57,7 +57,7 @@ pub async fn pods_on(api: &Kubernetes, node: &str) -> Result<Vec<Pod>> {
 }
 
 /// Names the pods that no controller would create again, if there are any.
-fn irreplaceable(pods: &[Pod]) -> Option<String> {
+pub fn irreplaceable(pods: &[Pod]) -> Option<String> {
     let mut bare = (pods.iter()).filter(|pod| !pod.has_controller && !pod.is_ending);
     let (namespace, name) = bare.next().map(|pod| (&pod.namespace, &pod.name))?;
     let more = match bare.count() {

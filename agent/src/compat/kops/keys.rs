@@ -12,7 +12,7 @@ use crate::types::AbsolutePath;
 
 pub const CLUSTER_CA: &str = "kubernetes-ca";
 pub const CLUSTER_CA_FILE: &str = "/srv/kubernetes/ca.crt";
-pub const MASTERS: &str = "system:masters";
+pub use crate::pki::MASTERS;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LIFETIME: Duration = DAY.saturating_mul(455);
 /// A granted certificate with less time left than this is asked for again.

@@ -73,6 +73,35 @@ impl Origins {
         findings.into_iter().map(locate).collect()
     }
 
+    /// `problem`, which is of a config that lies at `section` of these files, at its place in them.
+    /// The number says how many steps of its path the files have.
+    pub fn place_of(&self, section: &[Step], problem: &Problem) -> (usize, Problem) {
+        let step = |part: &str| match part.strip_suffix(']').and_then(|it| it.parse().ok()) {
+            Some(index) => Step::Index(index),
+            None => Step::from(part),
+        };
+        let path = Vec::from_iter(
+            section
+                .iter()
+                .cloned()
+                .chain(problem.path.split(['.', '[']).map(step)),
+        );
+        let (origin, shown) = (self.places.locate(&path).0, self.places.locate(section).1);
+        let shown = format!("{shown}.{}", problem.path)
+            .trim_end_matches('.')
+            .into();
+        let located = Problem::new(
+            self.names.get(origin.document),
+            origin.line,
+            shown,
+            problem.message.clone(),
+        );
+        (
+            self.places.depth_of(&path).saturating_sub(section.len()),
+            located,
+        )
+    }
+
     /// The warnings from reading the config, and then `later` ones.
     pub fn warnings(&self, later: &Findings) -> Vec<String> {
         let all = [&self.warnings, later].into_iter();

@@ -44,15 +44,27 @@ impl Places {
         Some(&entries[index.ok()?].1)
     }
 
+    fn at(&self, step: &Step) -> Option<&Self> {
+        match (step, &self.below) {
+            (Step::Key(key), _) => self.get(key),
+            (Step::Index(index), Below::List(items)) => items.get(*index),
+            _ => None,
+        }
+    }
+
+    /// How many steps of `path` lead to a value.
+    pub fn depth_of(&self, path: &[Step]) -> usize {
+        let next = path
+            .split_first()
+            .and_then(|(step, rest)| Some((self.at(step)?, rest)));
+        next.map_or(0, |(place, rest)| 1 + place.depth_of(rest))
+    }
+
     /// The origin of the deepest value along `path`, and the path as its author would count it.
     pub fn locate(&self, path: &[Step]) -> (Origin, String) {
         let (mut place, mut origin, mut shown) = (Some(self), self.origin, String::new());
         for step in path {
-            place = place.and_then(|place| match (step, &place.below) {
-                (Step::Key(key), _) => place.get(key),
-                (Step::Index(index), Below::List(items)) => items.get(*index),
-                _ => None,
-            });
+            place = place.and_then(|place| place.at(step));
             origin = place.map_or(origin, |place| place.origin);
             shown = match (step, place) {
                 (Step::Index(_), Some(item)) => Step::Index(item.origin.position).after(&shown),

@@ -49,6 +49,10 @@ pub fn objects(
     objects
 }
 
+pub fn admin_binding(group: &str) -> Value {
+    binding("", "admins", "cluster-admin", Subject::Group(group))
+}
+
 /// The label by which nodeboot knows its own objects.
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "nodeboot");
 

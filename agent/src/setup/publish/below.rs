@@ -43,30 +43,41 @@ impl Below {
         let own = named(NAME, &own.to_string());
         let document = |it: &Layer| Some(named(&format!("cluster:{it}"), stored.get(it)?));
         let mut documents = vec![own.clone()];
-        for lower in layer.below().iter().filter(|it| stored.contains_key(it)) {
+        let is_merged = |it: &&Layer| stored.contains_key(it) && **it != Layer::Members;
+        for lower in layer.below().iter().filter(is_merged) {
             layers::verify(signer, lower, &stored[lower])
                 .context("publish that layer again first")?;
             documents.extend(document(lower));
         }
         let mut kinds = vec![
             ("control-plane nodes".into(), Layer::OF_CONTROL_PLANE.into()),
-            ("workers".into(), Layer::of_worker(None)),
+            ("workers".into(), Layer::of_worker(None, None)),
         ];
         for other in stored
             .keys()
             .chain((!stored.contains_key(layer)).then_some(layer))
         {
-            if let Layer::Pool(pool) = other {
-                kinds.push((format!("the pool {pool}"), Layer::of_worker(Some(pool))));
-            }
+            kinds.extend(match other {
+                Layer::Pool(pool) => Some((
+                    format!("the pool {pool}"),
+                    Layer::of_worker(Some(pool), None),
+                )),
+                Layer::ControlPlaneNode(name) => {
+                    Some((name.to_string(), Layer::of_control_plane(Some(name))))
+                }
+                // Its pool is not known here, so it is checked only when its own layer changes.
+                Layer::Worker(name) if other == layer => {
+                    Some((name.to_string(), Layer::of_worker(None, Some(name))))
+                }
+                _ => None,
+            });
         }
         let stack = |(kind, all): (String, Vec<Layer>)| {
             let (before, after) = all.split_at(all.iter().position(|it| it == layer)?);
             // The placeholder for a node's own name is not among the members.
             let after = after[1..].iter().filter(|it| **it != Layer::Members);
-            let before = [own.clone()]
-                .into_iter()
-                .chain(before.iter().filter_map(document));
+            let before = before.iter().filter(|it| **it != Layer::Members);
+            let before = [own.clone()].into_iter().chain(before.filter_map(document));
             Some((kind, before.collect(), after.filter_map(document).collect()))
         };
         let (config, origins) = config::read::<NodeConfig>(documents, |_, _| ())?;
@@ -147,7 +158,7 @@ impl Below {
             "workers follow this layer too; publish `controlPlane`, `etcd` and outside DNS with --to cluster:control-plane"
         } else if node.name.is_some()
             || node.pool.is_some()
-            || !node.addresses.is_empty()
+            || !node.addresses.is_empty() && !layer.is_of_one_node()
             || plane.is_some_and(|it| it.member.is_some())
         {
             "`node.name`, `node.addresses`, `node.pool` and `controlPlane.member` belong in a node's own \

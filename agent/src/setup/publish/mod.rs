@@ -9,6 +9,7 @@ mod partial;
 mod previous;
 mod published;
 mod target;
+pub mod together;
 
 use std::path::PathBuf;
 
@@ -35,7 +36,7 @@ use target::{Part, Target};
 /// What `publish` and `rollout undo` share.
 #[derive(clap::Args)]
 pub struct Options {
-    /// What nodes follow: cluster:all, cluster:control-plane, cluster:workers or cluster:pool/NAME, or
+    /// What nodes follow: cluster:all, cluster:control-plane, cluster:workers, cluster:pool/NAME or another layer, or
     /// a path, a bucket's object or a URL, with an optional #sha256=HEX or #ed25519=KEY
     #[arg(long, value_name = "LOCATION", default_value = "cluster:all")]
     to: String,

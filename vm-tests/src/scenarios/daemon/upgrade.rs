@@ -12,7 +12,7 @@ use crate::payload::{Containerd, Image, KUBERNETES};
 use crate::process::Run;
 use crate::wait::{in_parallel, wait_for};
 
-pub(super) const OLD: &str = "1.33.4";
+pub const OLD: &str = "1.33.4";
 const REPLICAS: usize = 3;
 pub(super) const MIN_AVAILABLE: usize = 2;
 

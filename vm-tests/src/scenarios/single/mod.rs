@@ -78,10 +78,10 @@ fn admin(lab: &Lab, control_plane: &Guest) -> Result<Kubectl> {
     let ready =
         "curl --silent --fail --cacert /etc/kubernetes/pki/ca.crt https://127.0.0.1:6443/readyz";
     control_plane.wait_for("the API server is ready", 180, ready)?;
-    Kubectl::new(
-        lab,
-        &control_plane.read(&format!("{OUT}/admin.kubeconfig"))?,
-    )
+    let kubeconfig = control_plane.read(&format!("{OUT}/admin.kubeconfig"))?;
+    wait_for("the administrator has rights", 120, || {
+        Kubectl::new(lab, &kubeconfig)?.with_rights()
+    })
 }
 
 /// Needs kube-proxy, CoreDNS, the pod network and kubelet's serving certificate.

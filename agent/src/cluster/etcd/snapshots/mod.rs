@@ -45,7 +45,7 @@ impl Stored for ClaimFile {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Listed {
     pub snapshot: Snapshot,
-    bytes: u64,
+    pub bytes: u64,
 }
 
 #[derive(Default)]

@@ -1,14 +1,13 @@
-//! `--wait`: showing a published revision's rollout until it ends.
+//! Showing a published revision's rollout until it ends.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::rollout::words;
+use super::fleet::{Fleet, FleetNode, Position, words};
+use super::publication::{End, Follower, Tally};
 use crate::clients::kubernetes::Kubernetes;
-use crate::inspect::fleet::{Fleet, FleetNode, Position};
-use crate::inspect::publication::{End, Follower, Tally};
 use crate::logging::notice::Notice;
 use crate::logging::{BARS, printable};
 use crate::net::Deadline;

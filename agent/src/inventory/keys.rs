@@ -1,0 +1,123 @@
+//! The cluster's keys, and the directory in which the operator's machine keeps a copy.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+
+use crate::config::Problems;
+use crate::config::control_plane::{SECRET_FILES, SIGNING_KEY};
+use crate::pki::{Issued, pin};
+use crate::setup::access::{ADMIN_FILE, ADMIN_LIFETIME, Audience};
+use crate::setup::keys::{ClusterCa, Directory, KeyFiles};
+use crate::source::trust::signature::SigningKey;
+
+const CA: &str = "ca.crt";
+
+pub struct ClusterKeys {
+    pub files: KeyFiles,
+    pub ca: ClusterCa,
+    pub pin: String,
+    pub signing: SigningKey,
+}
+
+fn names() -> impl DoubleEndedIterator<Item = &'static str> {
+    SECRET_FILES.into_iter().chain([SIGNING_KEY])
+}
+
+impl ClusterKeys {
+    /// Takes only the files that a cluster has, whatever else there is.
+    pub fn new(given: &KeyFiles) -> Result<Self> {
+        let file = |name: &str| {
+            Ok((
+                name.to_owned(),
+                given
+                    .get(name)
+                    .with_context(|| format!("{name} is missing"))?
+                    .clone(),
+            ))
+        };
+        let files: KeyFiles = names().map(file).collect::<Result<_>>()?;
+        Ok(Self {
+            ca: ClusterCa(Issued {
+                certificate: files[CA].clone(),
+                key: files["ca.key"].clone(),
+            }),
+            pin: pin::of_pem(&files[CA]).context(CA)?,
+            signing: SigningKey::from_pem(&files[SIGNING_KEY]).context(SIGNING_KEY)?,
+            files,
+        })
+    }
+
+    /// `dir` has no keys, and is not written to.
+    pub fn generate(dir: &Directory) -> Result<Self> {
+        let mut files = KeyFiles::from_iter(dir.complete(None, SystemTime::now())?);
+        files.insert(SIGNING_KEY.into(), SigningKey::generate()?);
+        Self::new(&files)
+    }
+
+    /// `None` if `dir` has no CA's certificate, which is written last.
+    pub fn read(dir: &Directory) -> Result<Option<Self>> {
+        let mut files = KeyFiles::new();
+        for name in names() {
+            files.extend(dir.read(name)?.map(|text| (name.into(), text)));
+        }
+        let unusable = |cause| {
+            Problems::one(format!(
+                "cannot use the keys in {}: {cause:#}",
+                dir.0.display()
+            ))
+        };
+        Ok(files
+            .contains_key(CA)
+            .then(|| Self::new(&files))
+            .transpose()
+            .map_err(unusable)?)
+    }
+
+    /// Refuses a directory with another cluster's keys.
+    pub fn check_copy(&self, dir: &Directory) -> Result<()> {
+        if Self::read(dir)?.is_some_and(|kept| kept.pin != self.pin) {
+            bail!(Problems::one(format!(
+                "{} has the keys of another cluster; move it away, or name this one's with --secrets",
+                dir.0.display()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Writes the files that `dir` lacks. One that it has may be ahead of the nodes', in a key rotation.
+    pub fn save(&self, dir: &Directory) -> Result<()> {
+        if dir.read(CA)?.is_none() && dir.read(".gitignore")?.is_none() {
+            let names = names().chain([ADMIN_FILE]);
+            dir.write(
+                ".gitignore",
+                &String::from_iter(names.map(|it| format!("{it}\n"))),
+            )?;
+        }
+        for name in names().rev() {
+            if dir.read(name)?.is_none() {
+                dir.write(name, &self.files[name])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the kubeconfig in `dir` if it is for one of `audiences` and has long to go, and
+    /// otherwise issues one for the first.
+    pub fn refresh_kubeconfig(&self, dir: &Directory, audiences: &[Audience]) -> Result<()> {
+        let is_good = |(audience, end)| {
+            audiences.contains(&audience) && end > SystemTime::now() + ADMIN_LIFETIME / 2
+        };
+        match audiences.first() {
+            Some(first) if !Audience::of_file(&kubeconfig(dir)).is_some_and(is_good) => {
+                dir.write(ADMIN_FILE, &first.kubeconfig(&self.ca)?)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn kubeconfig(dir: &Directory) -> PathBuf {
+    dir.0.join(ADMIN_FILE)
+}

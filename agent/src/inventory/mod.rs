@@ -1,0 +1,26 @@
+//! `nodeboot cluster`: a cluster's whole life from one file.
+//!
+//! SSH brings a machine in and takes it out. Everything else goes through the cluster's API.
+
+mod api;
+pub mod apply;
+pub mod backup;
+mod backup_file;
+mod binary;
+mod cluster;
+mod composition;
+pub mod definition;
+pub mod host_side;
+pub mod keys;
+pub mod plan;
+mod progress;
+mod records;
+pub mod remote;
+pub mod removal;
+mod ssh;
+mod survey;
+mod waiting;
+
+pub use backup_file::{Decryption, Encryption};
+pub use binary::Binaries;
+pub use composition::Locker;

@@ -1,0 +1,394 @@
+//! Which hosts arrive and which leave. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use super::records::Records;
+use super::remote::{NodeState, Stage, Usage};
+use super::survey::Survey;
+use crate::config::Problems;
+use crate::config::cluster_file::{ClusterFile, Host, HostRole};
+use crate::config::control_plane::MemberName;
+use crate::types::DnsName;
+
+/// What the cluster's API shows.
+#[derive(Default)]
+pub struct ClusterState {
+    pub nodes: BTreeMap<String, NodeEntry>,
+    pub records: Records,
+    /// `controlPlane.members`.
+    pub members: Vec<MemberName>,
+}
+
+pub struct NodeEntry {
+    pub is_control_plane: bool,
+    /// Its kubelet reports, whether it is Ready or not.
+    pub is_alive: bool,
+    pub address: Option<IpAddr>,
+}
+
+impl ClusterState {
+    pub fn is_member(&self, name: &str) -> bool {
+        MemberName::of_node(name).is_ok_and(|it| self.members.contains(&it))
+    }
+
+    pub fn is_alive(&self, name: &str) -> bool {
+        self.nodes.get(name).is_some_and(|node| node.is_alive)
+    }
+
+    /// The Nodes of the members. One that was replaced under another name is not among them.
+    pub fn control_plane(&self) -> impl Iterator<Item = (&String, &NodeEntry)> {
+        (self.nodes.iter()).filter(|(name, node)| node.is_control_plane && self.is_member(name))
+    }
+
+    /// Whether a member is down, so that the others take no change.
+    pub fn lacks_a_member(&self) -> bool {
+        self.control_plane()
+            .filter(|(_, node)| node.is_alive)
+            .count()
+            < self.members.len()
+    }
+}
+
+/// In the order in which they are done. A change of the config is published before `Replace`, and
+/// has reached the nodes before `Join`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Action {
+    Bootstrap,
+    FinishRemoval,
+    Reconnect,
+    /// A machine takes the place of a node that is gone, or finishes doing so.
+    Replace,
+    Join,
+    Remove,
+    /// The file has another machine for a node that runs. That joins once this one has left.
+    Move,
+}
+
+impl Action {
+    pub fn needs_confirmation(self) -> bool {
+        matches!(self, Self::Remove | Self::Move)
+    }
+
+    pub fn is_arrival(self) -> bool {
+        matches!(
+            self,
+            Self::Bootstrap | Self::Replace | Self::Join | Self::Move
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Step {
+    pub action: Action,
+    pub host: DnsName,
+}
+
+/// Refuses hosts that are something else than the file says. `ca` is the cluster's pin, if it has one.
+pub fn check_hosts(file: &ClusterFile, survey: &Survey, ca: Option<&str>) -> Result<(), Problems> {
+    let (mut machines, mut problems) = (BTreeMap::new(), Vec::new());
+    for host in &file.hosts {
+        let Some(probe) = survey.probes.get(&host.name) else {
+            continue;
+        };
+        let cause = match (
+            machines.insert(&probe.boot_id, &host.name),
+            &probe.state.usage,
+        ) {
+            (Some(other), _) => Some(format!("it is the same machine as {other}")),
+            (None, Usage::Unusable(cause)) => Some(cause.clone()),
+            (None, Usage::Node(node)) => mismatch(host, node, ca),
+            (None, Usage::Blank) => None,
+        };
+        problems.extend(
+            cause
+                .into_iter()
+                .flat_map(|it| Problems::one(format!("{} ({}): {it}", host.name, host.ssh))),
+        );
+    }
+    match problems.is_empty() {
+        true => Ok(()),
+        false => Err(problems.into_iter().collect()),
+    }
+}
+
+fn mismatch(host: &Host, node: &NodeState, ca: Option<&str>) -> Option<String> {
+    let name = node.name.as_ref().unwrap_or(&host.name);
+    let pool = node
+        .pool
+        .as_ref()
+        .filter(|it| !it.is_empty() && node.role == HostRole::Worker);
+    let what = if ca.is_none() || node.ca.is_some() && node.ca.as_deref() != ca {
+        return Some("it is a node of another cluster, or of one whose control plane is lost; `nodeboot cluster restore` brings that back, and `nodeboot reset` there frees the machine".into());
+    } else if *name != host.name {
+        "name"
+    } else if node.role != host.role {
+        "role"
+    } else if pool != host.pool() {
+        "pool"
+    } else {
+        return None;
+    };
+    Some(format!(
+        "it is the node {name} already, and cannot change its {what} in place; `nodeboot cluster remove {name}` frees it to join again"
+    ))
+}
+
+/// For a cluster that does not exist yet.
+pub fn for_new_cluster(file: &ClusterFile, survey: &Survey, first: &Host) -> Vec<Step> {
+    let mut steps = for_cluster(file, survey, &ClusterState::default());
+    steps.retain(|step| step.host != first.name);
+    let host = first.name.clone();
+    steps.insert(
+        0,
+        Step {
+            action: Action::Bootstrap,
+            host,
+        },
+    );
+    steps
+}
+
+/// The hosts must have passed [`check_hosts`]. Nothing is planned for one that is unreachable.
+pub fn for_cluster(file: &ClusterFile, survey: &Survey, state: &ClusterState) -> Vec<Step> {
+    let running = running_addresses(file, survey, state);
+    let action = |host: &Host| {
+        let (probe, record) = (
+            survey.probes.get(&host.name)?,
+            state.records.get(&host.name),
+        );
+        let has_node = state.nodes.contains_key(&*host.name);
+        let is_member = host.is_control_plane() && state.is_member(&host.name);
+        match probe.node() {
+            _ if record.is_some_and(|it| it.leaving) => None,
+            Some(node) if node.stage == Stage::Done => {
+                let is_astray = !node.control_plane.iter().any(|it| running.contains(it));
+                (!has_node || is_astray && !host.is_control_plane()).then_some(Action::Reconnect)
+            }
+            Some(_) if !is_member => Some(Action::Join),
+            None if state.is_alive(&host.name) && record.is_some_and(|it| it.ssh != host.ssh) => {
+                Some(Action::Move)
+            }
+            _ if is_member || has_node => Some(Action::Replace),
+            _ => Some(Action::Join),
+        }
+    };
+    let listed = file
+        .hosts
+        .iter()
+        .filter_map(|host| Some((action(host)?, &host.name)));
+    let recorded = state
+        .records
+        .iter()
+        .filter_map(|(name, record)| match record.leaving {
+            true => Some((Action::FinishRemoval, name)),
+            false => file.host(name).is_none().then_some((Action::Remove, name)),
+        });
+    let mut steps = Vec::from_iter(listed.chain(recorded).map(|(action, host)| Step {
+        action,
+        host: host.clone(),
+    }));
+    steps.sort();
+    steps
+}
+
+/// The addresses of the control-plane nodes that there are now.
+pub fn running_addresses(
+    file: &ClusterFile,
+    survey: &Survey,
+    state: &ClusterState,
+) -> BTreeSet<IpAddr> {
+    let reported = file.control_plane().filter(|host| survey.serves(host));
+    let others = (state.control_plane()).filter(|(name, _)| {
+        file.host(name)
+            .is_none_or(|host| !survey.probes.contains_key(&host.name))
+    });
+    (reported.filter_map(|host| survey.address(host)))
+        .chain(others.filter_map(|(_, node)| node.address))
+        .collect()
+}
+
+/// Those, and the addresses of the ones that are to come.
+pub fn seeds(file: &ClusterFile, survey: &Survey, state: &ClusterState) -> BTreeSet<IpAddr> {
+    let mut seeds = running_addresses(file, survey, state);
+    seeds.extend(file.control_plane().filter_map(|host| survey.address(host)));
+    seeds
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::records::Record;
+    use super::super::remote::{HostState, Probe};
+    use super::*;
+    use Action::*;
+
+    const CA: &str = "pin";
+
+    /// The control-plane node `a` and the worker `w`, which match their file.
+    struct World {
+        file: ClusterFile,
+        survey: Survey,
+        state: ClusterState,
+    }
+
+    fn name(text: &str) -> DnsName {
+        text.parse().unwrap()
+    }
+
+    fn address(last: u8) -> IpAddr {
+        [10, 0, 0, last].into()
+    }
+
+    impl World {
+        fn new() -> Self {
+            let file = serde_yaml::from_str(
+                "{apiVersion: nodeboot/v1, kind: Cluster, hosts: [{name: a, ssh: a, role: control-plane}, {name: w, ssh: w}]}",
+            );
+            let (file, mut survey, mut state): (ClusterFile, _, _) =
+                (file.unwrap(), Survey::default(), ClusterState::default());
+            for (host, address) in file.hosts.iter().zip([1, 2].map(address)) {
+                let (role, ssh) = (host.role, host.ssh.clone());
+                let node = NodeState {
+                    name: Some(host.name.clone()),
+                    role,
+                    pool: None,
+                    ca: Some(CA.into()),
+                    stage: Stage::Done,
+                    control_plane: vec![self::address(1)],
+                };
+                let host_state = HostState {
+                    addresses: vec![address],
+                    usage: Usage::Node(node),
+                };
+                let probe = Probe {
+                    boot_id: host.name.to_string(),
+                    state: host_state,
+                    ..Probe::default()
+                };
+                survey.probes.insert(host.name.clone(), probe);
+                let entry = NodeEntry {
+                    is_control_plane: host.is_control_plane(),
+                    is_alive: true,
+                    address: Some(address),
+                };
+                state.nodes.insert(host.name.to_string(), entry);
+                state.records.insert(
+                    host.name.clone(),
+                    Record {
+                        ssh,
+                        role,
+                        leaving: false,
+                    },
+                );
+            }
+            state.members = vec!["a".parse().unwrap()];
+            Self {
+                file,
+                survey,
+                state,
+            }
+        }
+
+        fn probe(&mut self, host: &str) -> &mut Probe {
+            self.survey.probes.get_mut(&name(host)).unwrap()
+        }
+
+        fn node(&mut self, host: &str) -> &mut NodeState {
+            match &mut self.probe(host).state.usage {
+                Usage::Node(node) => node,
+                _ => panic!("it is no node"),
+            }
+        }
+
+        fn wipe(&mut self, host: &str) {
+            self.probe(host).state.usage = Usage::Blank;
+        }
+    }
+
+    fn after(change: impl FnOnce(&mut World)) -> Result<Vec<Action>, String> {
+        let mut world = World::new();
+        change(&mut world);
+        let World {
+            file,
+            survey,
+            state,
+        } = &world;
+        check_hosts(file, survey, Some(CA)).map_err(|it| it.to_string())?;
+        Ok(for_cluster(file, survey, state)
+            .iter()
+            .map(|it| it.action)
+            .collect())
+    }
+
+    #[test]
+    fn only_a_host_that_the_file_has_dropped_is_removed() {
+        assert_eq!(after(|_| ()), Ok(vec![]));
+        assert_eq!(after(|it| drop(it.file.hosts.pop())), Ok(vec![Remove]));
+        let unreachable = |it: &mut World| {
+            it.survey.probes.remove(&name("w"));
+            it.state.nodes.clear();
+        };
+        assert_eq!(
+            after(unreachable),
+            Ok(vec![Reconnect]),
+            "only a, whose Node is gone"
+        );
+        let never_listed = |it: &mut World| {
+            it.file.hosts.pop();
+            it.state.records.remove(&name("w"));
+        };
+        assert_eq!(after(never_listed), Ok(vec![]));
+    }
+
+    #[test]
+    fn a_blank_machine_joins_or_takes_the_place_of_its_node() {
+        assert_eq!(after(|it| it.wipe("w")), Ok(vec![Replace]));
+        let new = |it: &mut World| {
+            it.wipe("w");
+            it.state.nodes.remove("w");
+        };
+        assert_eq!(after(new), Ok(vec![Join]));
+        let moved = |it: &mut World| {
+            it.wipe("w");
+            it.file.hosts[1].ssh = "other".parse().unwrap();
+        };
+        assert_eq!(after(moved), Ok(vec![Move]));
+    }
+
+    #[test]
+    fn what_was_interrupted_is_finished() {
+        assert_eq!(
+            after(|it| it.node("w").stage = Stage::Arriving),
+            Ok(vec![Join])
+        );
+        assert_eq!(
+            after(|it| it.node("a").stage = Stage::Arriving),
+            Ok(vec![Reconnect, Replace])
+        );
+        let leaving = |it: &mut World| it.state.records.get_mut(&name("w")).unwrap().leaving = true;
+        assert_eq!(after(leaving), Ok(vec![FinishRemoval]));
+    }
+
+    #[test]
+    fn a_worker_that_knows_only_lost_addresses_is_reconnected() {
+        assert_eq!(
+            after(|it| it.probe("a").state.addresses = vec![address(9)]),
+            Ok(vec![Reconnect])
+        );
+    }
+
+    #[test]
+    fn a_machine_that_is_something_else_is_refused() {
+        let refusal = |change: fn(&mut World)| after(change).unwrap_err();
+        assert!(refusal(|it| it.node("w").ca = Some("other".into())).contains("another cluster"));
+        assert!(refusal(|it| it.file.hosts[1].role = HostRole::ControlPlane).contains("its role"));
+        assert!(refusal(|it| it.file.hosts[1].pool = "batch".parse().ok()).contains("its pool"));
+        assert!(refusal(|it| it.node("w").name = Some(name("v"))).contains("cluster remove v"));
+        assert!(refusal(|it| it.probe("w").boot_id = "a".into()).contains("the same machine as a"));
+        let world = World::new();
+        assert!(check_hosts(&world.file, &world.survey, None).is_err());
+    }
+}
