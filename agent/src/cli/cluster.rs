@@ -11,13 +11,13 @@ use crate::config::cluster_file::ClusterFile;
 use crate::config::{Document, Problems};
 use crate::engine::report::Status;
 use crate::host::{Root, fs};
-use crate::inventory::apply::{self, Plan, Workstation};
 use crate::inventory::backup::{self, Backup};
 use crate::inventory::definition::Definition;
+use crate::inventory::observation::{self, Plan, Workstation};
 use crate::inventory::plan::{Action, Step};
 use crate::inventory::remote::Remote;
 use crate::inventory::removal::{self, Absence};
-use crate::inventory::{Binaries, Decryption, Encryption, Locker, host_side, keys};
+use crate::inventory::{Binaries, Decryption, Encryption, Locking, apply, host_side, keys};
 use crate::logging::printable;
 use crate::net::Deadline;
 use crate::setup::keys::Directory;
@@ -33,14 +33,14 @@ pub enum Command {
         #[arg(long)]
         check: bool,
         #[command(flatten)]
-        means: Means,
+        flags: ArrivalFlags,
     },
     /// Make the cluster match its file: create, grow, change, upgrade or shrink it
     Apply {
         #[command(flatten)]
         yes: Yes,
         #[command(flatten)]
-        means: Means,
+        flags: ArrivalFlags,
     },
     /// Drain a host, take it out of the cluster and reset it
     Remove {
@@ -76,7 +76,7 @@ pub enum Command {
         #[command(flatten)]
         yes: Yes,
         #[command(flatten)]
-        means: Means,
+        flags: ArrivalFlags,
     },
     /// Report every problem in a cluster file, without contacting any host
     Validate,
@@ -97,7 +97,7 @@ pub struct Access {
 
 /// What the commands need that bring hosts in.
 #[derive(clap::Args)]
-pub struct Means {
+pub struct ArrivalFlags {
     #[command(flatten)]
     access: Access,
     /// nodeboot for the hosts of one architecture. Repeatable [default: this binary, and a
@@ -130,12 +130,12 @@ impl Yes {
     }
 }
 
-impl Means {
-    async fn prepare(&self, globals: &Globals) -> Result<(Binaries, Locker)> {
+impl ArrivalFlags {
+    async fn prepare(&self, globals: &Globals) -> Result<(Binaries, Locking)> {
         let (machine, allow_http) = (globals.machine().await?, self.allow_http);
         Ok((
             Binaries::find(&self.binary)?,
-            Locker {
+            Locking {
                 machine,
                 allow_http,
             },
@@ -170,19 +170,23 @@ pub async fn run(globals: &Globals, command: Command) -> Result<Exit> {
 
 async fn dispatch(globals: &Globals, command: Command) -> Result<Exit> {
     match command {
-        Command::Plan { check, means } => {
-            let station = workstation(globals, &means.access).await?;
-            let (binaries, locker) = means.prepare(globals).await?;
-            let plan = apply::look(&station, &binaries, &locker).await?.plan;
-            let text = match plan.is_empty() {
-                true if plan.unreachable.is_empty() => "The cluster matches the file.\n".into(),
-                _ => describe(&plan),
+        Command::Plan { check, flags } => {
+            let station = workstation(globals, &flags.access).await?;
+            let (binaries, locking) = flags.prepare(globals).await?;
+            let plan = observation::observe(&station, &binaries, &locking)
+                .await?
+                .plan;
+            let text = match plan.is_done() && plan.unreachable.is_empty() {
+                true => "The cluster matches the file.
+"
+                .into(),
+                false => describe(&plan),
             };
-            finish(globals, &plan, !check || plan.is_empty(), &text)
+            finish(globals, &plan, !check || plan.is_done(), &text)
         }
-        Command::Apply { yes, means } => {
-            let station = workstation(globals, &means.access).await?;
-            converge(globals, &station, yes, &means.prepare(globals).await?).await
+        Command::Apply { yes, flags } => {
+            let station = workstation(globals, &flags.access).await?;
+            converge(globals, &station, yes, &flags.prepare(globals).await?).await
         }
         Command::Remove {
             host,
@@ -196,14 +200,18 @@ async fn dispatch(globals: &Globals, command: Command) -> Result<Exit> {
             } else {
                 Absence::Unexplained
             };
-            let is_rolled_out =
+            let behind =
                 removal::remove(&station, &host, absence, || yes.confirm_removal(&[&host])).await?;
             let mut text = format!("{host} has been removed.\n");
             if station.definition.file.host(&host).is_some() {
                 text += "Take it out of the cluster file, or the next apply joins it again.\n";
             }
-            output::either(globals.json, &json!({"removed": host}), &text)?;
-            Ok(if is_rolled_out {
+            output::either(
+                globals.json,
+                &json!({"removed": host, "behind": behind}),
+                &(text + &describe_behind(&behind)),
+            )?;
+            Ok(if behind.is_empty() {
                 Exit::Done
             } else {
                 Exit::Pending
@@ -229,7 +237,7 @@ async fn dispatch(globals: &Globals, command: Command) -> Result<Exit> {
             from,
             identity,
             yes,
-            means,
+            flags,
         } => {
             let backup = Backup::read(&from, &Decryption(identity))?;
             log::info!("the backup was taken at {}", backup.taken);
@@ -239,8 +247,8 @@ async fn dispatch(globals: &Globals, command: Command) -> Result<Exit> {
                 log::info!("wrote {DEFAULT_FILE} from the backup");
             }
             let (station, tools) = (
-                workstation(globals, &means.access).await?,
-                means.prepare(globals).await?,
+                workstation(globals, &flags.access).await?,
+                flags.prepare(globals).await?,
             );
             backup::restore(&station, backup, &tools.0, &tools.1).await?;
             converge(globals, &station, yes, &tools).await
@@ -307,35 +315,45 @@ async fn converge(
     globals: &Globals,
     station: &Workstation,
     yes: Yes,
-    (binaries, locker): &(Binaries, Locker),
+    (binaries, locking): &(Binaries, Locking),
 ) -> Result<Exit> {
-    let round = apply::look(station, binaries, locker).await?;
+    let observed = observation::observe(station, binaries, locking).await?;
     if !globals.json {
-        output::print(&describe(&round.plan))?;
+        output::print(&describe(&observed.plan))?;
     }
-    let leaving = round
+    let leaving = observed
         .plan
         .steps
         .iter()
         .filter(|it| it.action.needs_confirmation());
     yes.confirm_removal(&Vec::from_iter(leaving.map(|it| &it.host)))?;
-    let (mut done, is_unchanged) = (round.plan.clone(), round.plan.is_empty());
-    let outcome = apply::apply(station, round, binaries, locker).await?;
-    done.unreachable = outcome.last.unreachable;
+    let mut done = observed.plan.clone();
+    let left = apply::apply(station, observed, binaries, locking).await?;
     let state = match (
-        outcome.is_rolled_out && done.unreachable.is_empty(),
-        is_unchanged,
+        left.is_done() && left.unreachable.is_empty(),
+        done.is_done(),
     ) {
-        (true, true) => "The cluster matches the file, and nothing has changed.",
-        (true, false) => "The cluster matches the file.",
-        (false, _) => "The cluster does not match the file on every host yet.",
+        (true, true) => "The cluster matches the file, and nothing has changed.".into(),
+        (true, false) => "The cluster matches the file.".into(),
+        (false, _) if left.is_done() => {
+            "The cluster matches the file on the hosts that answer.".into()
+        }
+        (false, _) => format!(
+            "Left to do:
+{}The cluster does not match the file yet.",
+            describe(&left)
+        ),
     };
     let kubeconfig = keys::kubeconfig(&station.secrets);
     let text = format!(
-        "{state} Use it with:\n  kubectl --kubeconfig {} get nodes\n",
+        "{state} Use it with:
+  kubectl --kubeconfig {} get nodes
+",
         kubeconfig.display()
     );
-    finish(globals, &done, outcome.is_rolled_out, &text)
+    let is_done = left.is_done();
+    (done.unreachable, done.behind) = (left.unreachable, left.behind);
+    finish(globals, &done, is_done, &text)
 }
 
 /// An unreachable host fails the command, once the rest is done.
@@ -352,12 +370,20 @@ fn finish(globals: &Globals, plan: &Plan, is_done: bool, text: &str) -> Result<E
     output::either(globals.json, &object, text).map(|_| exit)
 }
 
+fn describe_behind(hosts: &[String]) -> String {
+    String::from_iter(
+        hosts
+            .iter()
+            .map(|host| format!("wait for {host} to take the published config\n")),
+    )
+}
+
 fn describe(plan: &Plan) -> String {
     let line = |Step { action, host }: &Step| match action {
         Action::Bootstrap => format!("start a new cluster on {host}\n"),
         Action::FinishRemoval => format!("finish removing {host}\n"),
         Action::Reconnect => format!("reconnect {host} to the control plane\n"),
-        Action::Replace => format!("join {host} in the place of its lost machine\n"),
+        Action::Replace => format!("join {host} again, which has lost its disk\n"),
         Action::Join => format!("join {host}\n"),
         Action::Remove => format!("remove {host}, which is missing from the file\n"),
         Action::Move => {
@@ -381,6 +407,7 @@ fn describe(plan: &Plan) -> String {
                 .map(|it| format!("  {}\n", printable(it))),
         );
     }
+    text += &describe_behind(&plan.behind);
     if !plan.unmanaged.is_empty() {
         text += &format!(
             "Not in the file, and left in the cluster: {}\n",

@@ -15,7 +15,7 @@ use crate::model::control_plane;
 use crate::node::generations;
 use crate::pki::MASTERS;
 use crate::pki::encryption::Rotation;
-use crate::setup::access::{ADMIN_FILE, Audience};
+use crate::setup::access::{ADMIN_FILE, AdminAccess};
 use crate::setup::keys::{ClusterCa, Directory};
 use crate::setup::rotation;
 use crate::types::{HttpUrl, Line, Span};
@@ -44,10 +44,10 @@ impl Cluster {
     }
 
     /// What this node's config says, or the kubeconfig that `cluster apply` keeps with the keys.
-    async fn audience(&self, globals: &Globals) -> Result<Audience> {
+    async fn admin_access(&self, globals: &Globals) -> Result<AdminAccess> {
         let known = match &self.secrets {
             Some(dir) => {
-                Audience::of_file(&std::path::absolute(dir.join(ADMIN_FILE))?).map(|it| it.0)
+                AdminAccess::of_file(&std::path::absolute(dir.join(ADMIN_FILE))?).map(|it| it.0)
             }
             None => {
                 let machine = globals.existing_node().await?;
@@ -56,10 +56,10 @@ impl Cluster {
                     .ok()
                     .filter(|_| machine.root.is_live());
                 (saved.zip(address))
-                    .map(|(saved, address)| Audience::of(&saved.config, &address.host))
+                    .map(|(saved, address)| AdminAccess::of(&saved.config, &address.host))
             }
         };
-        Ok(known.unwrap_or_else(|| Audience {
+        Ok(known.unwrap_or_else(|| AdminAccess {
             server: control_plane::local_url(),
             group: Default::default(),
         }))
@@ -99,11 +99,11 @@ pub async fn kubeconfig(globals: &Globals, args: Kubeconfig) -> Result<Exit> {
         bail!(Problems::one("--user and --group must not be empty"));
     }
     let ca = args.cluster.ca(globals).await?;
-    let audience = args.cluster.audience(globals).await?;
-    let server = (args.cluster.server.as_ref()).map_or(audience.server, HttpUrl::trimmed);
+    let admin_access = args.cluster.admin_access(globals).await?;
+    let server = (args.cluster.server.as_ref()).map_or(admin_access.server, HttpUrl::trimmed);
     let mut groups = Vec::from_iter(args.group.iter().map(|it| &**it));
     if groups.is_empty() {
-        groups.push(&audience.group);
+        groups.push(&admin_access.group);
     }
     if groups.contains(&MASTERS) {
         log::warn!(

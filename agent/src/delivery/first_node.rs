@@ -101,7 +101,11 @@ pub async fn start(
     all.retain(|layer, _| !Layer::OF_CONTROL_PLANE.contains(layer));
     (all.iter()).try_for_each(|(layer, text)| layers::keep_for_workers(root, layer, text))?;
     let (loaded, _) = first_run::apply(machine, files.signer, flags, deadline).await?;
-    if let (Data::Snapshot(path), false) = (data, has_data) {
+    if matches!(data, Data::Snapshot(_)) && has_data {
+        log::warn!(
+            "an earlier run has restored etcd here, and that data is kept; to use another backup, first run `nodeboot reset --wipe-data` here"
+        );
+    } else if let Data::Snapshot(path) = data {
         let services = Services::load(machine)?;
         let (member, origin) = (
             services.etcd_member()?,

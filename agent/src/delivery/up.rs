@@ -26,7 +26,7 @@ use crate::logging::notice::Notice;
 use crate::model::{addons, control_plane, kubelet};
 use crate::net::Deadline;
 use crate::node::{Machine, layers};
-use crate::setup::access::{ADMIN_LIFETIME, Audience};
+use crate::setup::access::{ADMIN_LIFETIME, AdminAccess};
 use crate::setup::keys::{ClusterCa, Directory};
 use crate::setup::new_cluster::{self, Draft, with_header, written};
 use crate::setup::pack::Bundle;
@@ -333,7 +333,7 @@ async fn finish(
     let kubeconfig = root.follow(ADMIN_KUBECONFIG.path)?;
     let written = kubeconfig.metadata().and_then(|it| it.modified());
     if !written.is_ok_and(|at| at + ADMIN_LIFETIME > SystemTime::now()) {
-        let text = Audience::of(&loaded.config, &address.host).kubeconfig(&ca)?;
+        let text = AdminAccess::of(&loaded.config, &address.host).kubeconfig(&ca)?;
         fs::write(&kubeconfig, text.as_bytes(), Mode::PRIVATE)?;
     }
     first_run::mark_finished(root)?;

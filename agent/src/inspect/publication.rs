@@ -21,11 +21,8 @@ pub enum Goal {
         replaced: Option<ShortDigest>,
     },
     Layer(Layer, ShortDigest),
-    /// Every layer of the cluster's config, for all nodes but one that is leaving.
-    Cluster {
-        revisions: BTreeMap<Layer, ShortDigest>,
-        leaving: Option<String>,
-    },
+    /// Every layer of the cluster's config.
+    Cluster(BTreeMap<Layer, ShortDigest>),
 }
 
 impl Goal {
@@ -39,14 +36,14 @@ impl Goal {
                     || replaced.is_some_and(|old| has_read(node, old))
             }
             Self::Layer(layer, _) => node.has_layer(layer),
-            Self::Cluster { leaving, .. } => leaving.as_ref() != Some(&node.name),
+            Self::Cluster(_) => true,
         }
     }
 
     fn is_read_by(&self, node: &FleetNode) -> bool {
         match self {
             Self::Location { revision, .. } | Self::Layer(_, revision) => has_read(node, *revision),
-            Self::Cluster { revisions, .. } => (revisions.iter())
+            Self::Cluster(revisions) => (revisions.iter())
                 .all(|(layer, revision)| !node.has_layer(layer) || has_read(node, *revision)),
         }
     }
@@ -57,7 +54,7 @@ impl Goal {
                 change.added.contains(revision) || change.kept.contains(revision)
             }
             // Not if a layer of the failed config has been replaced since.
-            (Some(change), Self::Cluster { revisions, .. }) => {
+            (Some(change), Self::Cluster(revisions)) => {
                 let is_unchanged = |node: &FleetNode| {
                     let own = revisions.iter().filter(|(layer, _)| node.has_layer(layer));
                     own.map(|(_, id)| id)
@@ -245,33 +242,28 @@ mod tests {
     fn a_clusters_config_is_done_when_each_node_has_all_its_layers_and_a_mended_one_is_not_halted()
     {
         const BASE: &str = "cccccccccccc";
-        let end = |all: &str, leaving: Option<&str>, progresses: &[Value]| {
+        let end = |all: &str, progresses: &[Value]| {
             let revisions = [
                 (Layer::Base, BASE),
                 (Layer::All, all),
                 (Layer::Members, "dddddddddddd"),
             ];
-            let goal = Goal::Cluster {
-                revisions: revisions
+            let goal = Goal::Cluster(
+                revisions
                     .map(|(layer, id)| (layer, id.parse().unwrap()))
                     .into(),
-                leaving: leaving.map(String::from),
-            };
+            );
             Follower::new(goal)
                 .observe(&fleet(progresses), Duration::ZERO)
                 .end
         };
         let with = |all| json!({"documents": [BASE, all], "isCurrent": true});
-        assert_eq!(end(NEW, None, &[with(NEW)]), Some(End::Done));
-        assert_eq!(end(NEW, None, &[with(NEW), with(OLD)]), None);
-        assert_eq!(
-            end(NEW, Some("w1"), &[with(NEW), with(OLD)]),
-            Some(End::Done)
-        );
+        assert_eq!(end(NEW, &[with(NEW)]), Some(End::Done));
+        assert_eq!(end(NEW, &[with(NEW), with(OLD)]), None);
         let change = json!({"id": OLD, "added": [NEW], "kept": [BASE], "removed": [OLD]});
         let failed = [json!({"documents": [BASE, NEW], "stage": "rejected", "change": change})];
-        assert!(matches!(end(NEW, None, &failed), Some(End::Failed(_))));
-        assert_eq!(end(OLD, None, &failed), None);
+        assert!(matches!(end(NEW, &failed), Some(End::Failed(_))));
+        assert_eq!(end(OLD, &failed), None);
     }
 
     #[test]

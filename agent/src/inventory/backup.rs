@@ -1,23 +1,26 @@
 //! `cluster backup` and `cluster restore`.
 
+use std::collections::BTreeSet;
 use std::io::Seek;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::task::block_in_place;
 
-use super::apply::{self, Workstation};
 pub use super::backup_file::Backup;
 use super::backup_file::{self, Encryption};
 use super::binary::Binaries;
 use super::cluster::{self, Cluster};
-use super::composition::{self, Locker};
+use super::composition::{self, Locking};
+use super::host_states::HostStates;
 use super::keys::ClusterKeys;
-use super::remote::{Request, Stage};
-use super::survey::Survey;
-use super::waiting::{BRIEFLY, until};
-use super::{plan, progress};
+use super::observation::{self, Workstation};
+use super::remote::{Arrival, Request};
+use super::waiting::{STEP_TIMEOUT, until};
+use super::{arrival, definition, plan, progress};
+use crate::clients::cluster_config::Layers;
 use crate::clients::daemon::joining::Texts;
 use crate::config::Problems;
 use crate::config::cluster_file::{Host, HostRole};
@@ -41,13 +44,9 @@ pub async fn back_up<'a>(
         secrets,
         remote,
     } = station;
-    let survey = Survey::take(definition.file.control_plane(), remote).await?;
-    let mut failures = survey.describe_unreachable();
-    for host in definition
-        .file
-        .control_plane()
-        .filter(|it| survey.serves(it))
-    {
+    let seen = HostStates::ask(definition.file.control_plane(), remote).await?;
+    let mut failures = seen.describe_unreachable();
+    for host in definition.file.control_plane().filter(|it| seen.serves(it)) {
         let (snapshot, taken) = (
             tempfile::tempfile_in(fs::parent(out))?,
             Moment(SystemTime::now()),
@@ -90,7 +89,7 @@ pub async fn restore(
     station: &Workstation,
     mut backup: Backup,
     binaries: &Binaries,
-    locker: &Locker,
+    locking: &Locking,
 ) -> Result<()> {
     let Workstation {
         definition,
@@ -99,47 +98,25 @@ pub async fn restore(
     } = station;
     let (file, keys) = (&definition.file, ClusterKeys::new(&backup.keys)?);
     keys.check_copy(secrets)?;
-    let mut survey = Survey::take(&file.hosts, remote).await?;
-    plan::check_hosts(file, &survey, Some(&keys.pin))?;
+    let mut seen = HostStates::ask(&file.hosts, remote).await?;
+    plan::check_hosts(file, &seen, Some(&keys.pin))?;
     let hosts = Vec::from_iter(file.control_plane());
-    let first = first_host(&hosts, &survey)?;
-    if Cluster::connect(
-        ClusterKeys::new(&backup.keys)?,
-        (file, &survey),
-        secrets,
-        None,
-        remote,
-    )
-    .await
-    .is_ok()
-    {
-        bail!(Problems::one(
-            "the cluster still runs at the server that its kubeconfig names; shut the old control plane down for good first"
-        ));
-    }
-    let mut layers = apply::first_layers(
-        definition,
-        (&backup.layers, &keys),
-        (first, &survey),
-        locker,
-    )
-    .await?;
+    let first = first_host(&hosts, &seen)?;
+    let mut layers =
+        observation::first_layers(definition, (&backup.layers, &keys), (first, &seen), locking)
+            .await?;
     composition::compare(definition, &backup.layers, &layers)?;
-    if apply::install(&hosts, &survey, binaries, remote).await? {
-        survey = Survey::take(&file.hosts, remote).await?;
+    if arrival::install(&hosts, &seen, binaries, remote).await? {
+        seen = HostStates::ask(&file.hosts, remote).await?;
         ensure!(
-            survey.address(first).is_some(),
+            seen.address(first).is_some(),
             "{} tells no address{}",
             first.name,
-            survey.describe_unreachable()
+            seen.describe_unreachable()
         );
-        layers = apply::first_layers(
-            definition,
-            (&backup.layers, &keys),
-            (first, &survey),
-            locker,
-        )
-        .await?;
+        layers =
+            observation::first_layers(definition, (&backup.layers, &keys), (first, &seen), locking)
+                .await?;
     }
     // A worker may have taken a layer after the backup, and never takes an older one.
     for (layer, text) in &mut layers {
@@ -155,6 +132,7 @@ pub async fn restore(
             layers: Texts::of(layers.clone()),
         },
         snapshot: Some(backup.snapshot.metadata()?.len()),
+        former: former_addresses(&backup.layers, &seen)?,
     };
     let snapshot = tokio::fs::File::from(backup.snapshot);
     let start = async |progress: &_| {
@@ -164,9 +142,9 @@ pub async fn restore(
     };
     progress::show(&first.name, "restoring the cluster", start).await?;
 
-    let survey = Survey::take([first], remote).await?;
-    let cluster = Cluster::connect(keys, (file, &survey), secrets, None, remote).await?;
-    until("the restored cluster", BRIEFLY, async || {
+    let seen = HostStates::ask([first], remote).await?;
+    let cluster = Cluster::connect(keys, (file, &seen), secrets, None, remote).await?;
+    until("the restored cluster", STEP_TIMEOUT, async || {
         let stored = cluster.layers().await?;
         let is_stored = |(layer, text): (&Layer, &String)| stored.get(layer) == Some(text);
         ensure!(
@@ -179,25 +157,42 @@ pub async fn restore(
     forget_control_plane(&cluster, first).await
 }
 
+/// Where the control plane was at the backup, and where the workers last knew it.
+fn former_addresses(layers: &Layers, seen: &HostStates) -> Result<Vec<IpAddr>> {
+    let seeds = definition::merged(layers, &[Layer::Base])?.discovery.seeds;
+    let known = seen
+        .probes
+        .values()
+        .filter_map(|it| it.node())
+        .flat_map(|it| it.control_plane.clone());
+    let all = BTreeSet::from_iter(
+        seeds
+            .iter()
+            .filter_map(|it| it.host.parse().ok())
+            .chain(known),
+    );
+    Ok(all.into_iter().collect())
+}
+
 /// The host to restore on. Any control-plane host that has, or may have, data stands in the way.
-fn first_host<'a>(hosts: &[&'a Host], survey: &Survey) -> Result<&'a Host> {
+fn first_host<'a>(hosts: &[&'a Host], seen: &HostStates) -> Result<&'a Host> {
     if hosts
         .iter()
-        .any(|it| survey.unreachable.contains_key(&it.name))
+        .any(|it| seen.unreachable.contains_key(&it.name))
     {
         bail!(
             "every control-plane host must answer, since one may have newer data than the backup:{}",
-            survey.describe_unreachable()
+            seen.describe_unreachable()
         );
     }
     let used = Vec::from_iter(
         hosts
             .iter()
-            .filter_map(|it| Some((*it, survey.node(it)?.stage))),
+            .filter_map(|it| Some((*it, seen.node(it)?.arrival))),
     );
     match used[..] {
         [] => Ok(hosts[0]),
-        [(host, Stage::Arriving)] => Ok(host),
+        [(host, Arrival::Begun)] => Ok(host),
         [(host, _), ..] => bail!(Problems::one(format!(
             "{} is a node of this cluster, and may have newer data than the backup. If the cluster works, or a restore was \
              interrupted, run `nodeboot cluster apply`. If etcd has no quorum, `nodeboot etcd members` there says how to \

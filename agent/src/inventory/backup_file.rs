@@ -159,20 +159,20 @@ fn cause_of(error: DecryptError) -> anyhow::Error {
 /// Refuses a path where a backup cannot go, or would replace something else.
 pub fn check_destination(path: &Path) -> Result<(), Problems> {
     let refusal = |cause: &str| Err(Problems::one(format!("--out {}: {cause}", path.display())));
-    let mut start = Vec::new();
+    let is_backup = || {
+        let mut start = [0; MAGIC.len()];
+        path.is_file()
+            && File::open(path)
+                .and_then(|mut it| it.read_exact(&mut start))
+                .is_ok()
+            && start == MAGIC
+    };
     if !fs::parent(path).is_dir() {
         refusal("there is no such directory")
-    } else if !path.exists() {
-        Ok(())
-    } else if path.is_file()
-        && File::open(path)
-            .and_then(|it| it.take(64).read_to_end(&mut start))
-            .is_ok()
-        && start.starts_with(MAGIC)
-    {
-        Ok(())
-    } else {
+    } else if path.exists() && !is_backup() {
         refusal("it exists, and is no backup")
+    } else {
+        Ok(())
     }
 }
 

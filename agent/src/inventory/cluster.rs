@@ -1,7 +1,7 @@
 //! A running cluster, as the operator's machine finds it and talks to it.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use reqwest::StatusCode;
@@ -9,27 +9,30 @@ use url::Url;
 
 use super::api::Api;
 use super::definition;
+use super::host_states::HostStates;
 use super::keys::{self, ClusterKeys};
 use super::plan::{ClusterState, NodeEntry};
 use super::records::{self, Record};
-use super::remote::{Remote, Request, Stage};
-use super::survey::Survey;
-use super::waiting::{BRIEFLY, until};
+use super::remote::{Arrival, Remote, Request};
+use super::waiting::{STEP_TIMEOUT, until};
 use crate::clients::cluster_config::{self, Layers};
 use crate::clients::kubernetes::{NODES, Node, node_path, unless};
 use crate::cluster::controllers::node_names;
+use crate::cluster::rollout::summary::NodeSummary;
 use crate::config::cluster_file::{ClusterFile, Host};
 use crate::config::layer::Layer;
 use crate::config::{NodeConfig, Problems};
 use crate::delivery::first_node::ClusterFiles;
+use crate::host::saved;
+use crate::inspect::fleet::{Fleet, FleetNode};
 use crate::inspect::publication::{End, Follower, Goal};
 use crate::inspect::rollout_wait;
 use crate::model::discovery::API_PORT;
 use crate::net::Deadline;
 use crate::node::layers;
-use crate::setup::access::Audience;
+use crate::setup::access::AdminAccess;
 use crate::setup::keys::Directory;
-use crate::setup::publish::together;
+use crate::setup::publish::several_layers;
 use crate::source::revision::Revision;
 use crate::source::store::Changed;
 use crate::types::DnsName;
@@ -64,16 +67,16 @@ pub async fn files_of(host: &Host, remote: &Remote) -> Result<(ClusterKeys, Laye
 /// Never takes a cluster that is lost or out of reach for one that is yet to be made.
 pub async fn find<'a>(
     file: &'a ClusterFile,
-    survey: &Survey,
+    seen: &HostStates,
     dir: &Directory,
     remote: &Remote,
 ) -> Result<Found<'a>> {
-    let serving = file.hosts.iter().find(|host| survey.serves(host));
-    let at = |stage| {
+    let serving = file.hosts.iter().find(|host| seen.serves(host));
+    let at = |arrival| {
         file.control_plane()
-            .find(|host| survey.node(host).is_some_and(|it| it.stage == stage))
+            .find(|host| seen.node(host).is_some_and(|it| it.arrival == arrival))
     };
-    let keys = match (ClusterKeys::read(dir)?, serving, at(Stage::Bootstrapping)) {
+    let keys = match (ClusterKeys::read(dir)?, serving, at(Arrival::Bootstrapping)) {
         (_, None, Some(first)) => {
             let (keys, _) = files_of(first, remote).await?;
             keys.check_copy(dir)?;
@@ -83,20 +86,17 @@ pub async fn find<'a>(
             });
         }
         (Some(kept), Some(host), _)
-            if survey.node(host).and_then(|it| it.ca.as_ref()) == Some(&kept.pin) =>
+            if seen.node(host).and_then(|it| it.ca.as_ref()) == Some(&kept.pin) =>
         {
             kept
         }
         (_, Some(host), _) => files_of(host, remote).await?.0,
         (Some(kept), None, None) => kept,
-        (None, None, None)
-            if file
-                .control_plane()
-                .any(|it| survey.unreachable.contains_key(&it.name)) =>
-        {
+        // A worker may be all that shows a cluster whose control plane is lost.
+        (None, None, None) if !seen.unreachable.is_empty() => {
             bail!(
                 "cannot tell whether the cluster exists:{}",
-                survey.describe_unreachable()
+                seen.describe_unreachable()
             )
         }
         (None, None, None) => {
@@ -111,10 +111,10 @@ pub async fn find<'a>(
         }
     };
     keys.check_copy(dir)?;
-    match Cluster::connect(keys, (file, survey), dir, None, remote).await {
+    match Cluster::connect(keys, (file, seen), dir, None, remote).await {
         Ok(cluster) => Ok(Found::Running(cluster.into())),
-        Err(cause) if !survey.unreachable.is_empty() => {
-            Err(anyhow!("{cause:#}{}", survey.describe_unreachable()))
+        Err(cause) if !seen.unreachable.is_empty() => {
+            Err(anyhow!("{cause:#}{}", seen.describe_unreachable()))
         }
         Err(_) if serving.is_none() => bail!(Problems::one(format!(
             "{} has the keys of a cluster, and no control-plane host is a working node of it. \
@@ -131,7 +131,7 @@ impl Cluster {
     /// It avoids the API server of a host that is `leaving`.
     pub async fn connect(
         keys: ClusterKeys,
-        (file, survey): (&ClusterFile, &Survey),
+        (file, seen): (&ClusterFile, &HostStates),
         dir: &Directory,
         leaving: Option<&DnsName>,
         remote: &Remote,
@@ -139,13 +139,13 @@ impl Cluster {
         let hosts = Vec::from_iter(
             file.hosts
                 .iter()
-                .filter(|it| survey.serves(it) && Some(&it.name) != leaving),
+                .filter(|it| seen.serves(it) && Some(&it.name) != leaving),
         );
         let url = |address| format!("https://{}", SocketAddr::new(address, API_PORT));
-        let mut servers = Vec::from_iter(hosts.iter().filter_map(|it| survey.address(it)).map(url));
+        let mut servers = Vec::from_iter(hosts.iter().filter_map(|it| seen.address(it)).map(url));
         // Without SSH, a change of the config can still be published.
         if hosts.is_empty() {
-            servers.extend(Audience::of_file(&keys::kubeconfig(dir)).map(|(it, _)| it.server));
+            servers.extend(AdminAccess::of_file(&keys::kubeconfig(dir)).map(|(it, _)| it.server));
         }
         let servers = Vec::from_iter(servers.iter().filter_map(|it| Url::parse(it).ok()));
         let destinations = Vec::from_iter(hosts.iter().map(|it| it.ssh.clone()));
@@ -156,7 +156,7 @@ impl Cluster {
 
     /// A layer that the key has not signed is an error until a daemon has put the right one back.
     pub async fn layers(&self) -> Result<Layers> {
-        until(API, BRIEFLY, async || {
+        until(API, STEP_TIMEOUT, async || {
             let (layers, _) = cluster_config::list(&self.api).await?;
             let has_all = [Layer::Base, Layer::BaseControlPlane, Layer::Members]
                 .iter()
@@ -185,15 +185,14 @@ impl Cluster {
             .control_plane
             .unwrap_or_default()
             .members;
-        until(API, BRIEFLY, async || {
+        until(API, STEP_TIMEOUT, async || {
             let (records, members) = (records::read(&self.api).await?, members.clone());
             let mut state = ClusterState {
                 records,
                 members,
                 ..ClusterState::default()
             };
-            let add =
-                |node: Node| drop(state.nodes.insert(node.metadata.name.clone(), entry(&node)));
+            let add = |node: Node| _ = state.nodes.insert(node.metadata.name.clone(), entry(&node));
             self.api.visit(&NODES, &[], add).await?;
             Ok(state)
         })
@@ -201,49 +200,74 @@ impl Cluster {
     }
 
     pub async fn record(&self, changes: &[(&DnsName, Option<Record>)]) -> Result<()> {
-        until(API, BRIEFLY, async || {
+        until(API, STEP_TIMEOUT, async || {
             records::write(&self.api, changes).await
         })
         .await
     }
 
-    /// Writes those of `next` that differ from `stored`, in one go, so that nodes see one change.
+    /// Writes those of `next` that differ from `stored`.
     pub async fn publish(&self, stored: &Layers, next: &Layers) -> Result<()> {
         for (layer, text) in next
             .iter()
             .filter(|(layer, text)| stored.get(layer) != Some(text))
         {
             let (key, old) = (&self.keys.signing, stored.get(layer).map(String::as_str));
-            let replace = async || together::replace(&self.api, key, layer, old, text).await;
-            until(API, BRIEFLY, replace)
-                .await
-                .map_err(|cause| match cause.is::<Changed>() {
+            let replace = async || several_layers::replace(&self.api, key, layer, old, text).await;
+            until(API, STEP_TIMEOUT, replace).await.map_err(|cause| {
+                match cause.is::<Changed>() {
                     true => anyhow!(
                         "somebody else has changed cluster:{layer} meanwhile; run this again"
                     ),
                     false => cause,
-                })?;
+                }
+            })?;
             log::info!("published cluster:{layer}");
         }
         Ok(())
     }
 
-    /// Waits until the nodes have the config. Says whether all of them do, and fails if it is halted.
-    pub async fn roll_out(&self, leaving: Option<&DnsName>) -> Result<bool> {
+    async fn follower(&self) -> Result<Follower> {
         let revision = |(layer, text): (Layer, String)| (layer, Revision::of(text.as_bytes()).id);
-        let goal = Goal::Cluster {
-            revisions: self.layers().await?.into_iter().map(revision).collect(),
-            leaving: leaving.map(ToString::to_string),
+        let revisions = self.layers().await?.into_iter().map(revision);
+        Ok(Follower::new(Goal::Cluster(revisions.collect())))
+    }
+
+    /// The nodes that do not run on the published config now.
+    pub async fn behind(&self) -> Result<Vec<FleetNode>> {
+        let fleet = until(API, STEP_TIMEOUT, async || Fleet::read(&self.api).await).await?;
+        let tally = self.follower().await?.observe(&fleet, Duration::ZERO);
+        Ok(tally.left.into_iter().chain(tally.dead).cloned().collect())
+    }
+
+    /// Waits for as long as nodes go on taking the config, and fails if it is halted.
+    pub async fn roll_out(&self) -> Result<()> {
+        let follow = rollout_wait::follow(&self.api, self.follower().await?, Deadline::NEVER);
+        let blocked = async {
+            while self.wait_for_members().await.is_ok() {
+                tokio::time::sleep(Duration::from_secs(30)).await;
+            }
         };
-        let deadline = match self.state().await?.lacks_a_member() {
-            true => Deadline::after(BRIEFLY),
-            false => Deadline::NEVER,
-        };
-        match rollout_wait::follow(&self.api, Follower::new(goal), deadline).await {
-            End::Done => Ok(true),
-            End::Pending => Ok(false),
-            End::Failed(cause) => bail!("{cause}; correct the cluster file, and apply it again"),
+        tokio::select! {
+            end = follow => if let End::Failed(cause) = end {
+                bail!("{cause}; correct the cluster file, and apply it again")
+            },
+            () = blocked => log::warn!("the rollout waits for a control-plane node that is down; see `nodeboot nodes`"),
         }
+        Ok(())
+    }
+
+    /// Fails if a member stays down for longer than it takes to restart.
+    pub async fn wait_for_members(&self) -> Result<()> {
+        let began = Instant::now();
+        while let Some(member) = self.state().await?.members_down().first() {
+            anyhow::ensure!(
+                began.elapsed() < 2 * STEP_TIMEOUT,
+                "the control-plane node {member} is down; bring it back, or take it out with `nodeboot cluster remove`"
+            );
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+        Ok(())
     }
 
     /// Waits until a Node whose machine is said to be gone has stopped reporting.
@@ -272,16 +296,16 @@ impl Cluster {
                 self.api.delete(&node_path(name)).await,
             )
         };
-        until(API, BRIEFLY, delete).await.map(drop)
+        until(API, STEP_TIMEOUT, delete).await.map(drop)
     }
 
     /// Keeps the operator's kubeconfig pointed at a control-plane node that runs.
     pub async fn refresh_kubeconfig(&self, dir: &Directory) -> Result<()> {
         let (config, state) = (self.config().await?, self.state().await?);
         let alive = state.control_plane().filter(|(_, node)| node.is_alive);
-        let audience = |address: IpAddr| Audience::of(&config, &address.to_string());
-        let audiences = Vec::from_iter(alive.filter_map(|(_, node)| node.address.map(audience)));
-        self.keys.refresh_kubeconfig(dir, &audiences)
+        let admin_access = |address: IpAddr| AdminAccess::of(&config, &address.to_string());
+        let choices = Vec::from_iter(alive.filter_map(|(_, node)| node.address.map(admin_access)));
+        self.keys.refresh_kubeconfig(dir, &choices)
     }
 }
 
@@ -293,6 +317,7 @@ fn entry(node: &Node) -> NodeEntry {
         .filter(|it| it.r#type == "InternalIP");
     NodeEntry {
         is_control_plane: node.is_control_plane(),
+        works: NodeSummary::of(node, saved::unix_time()).is_some_and(|it| it.works()),
         is_alive: node_names::check_silent(node).is_err(),
         address: internal.find_map(|it| it.address.parse().ok()),
     }

@@ -17,14 +17,14 @@ use crate::config::versions::Program;
 use crate::config::{NodeConfig, Problems};
 use crate::net::Deadline;
 use crate::node::Machine;
-use crate::setup::publish::together;
+use crate::setup::publish::several_layers;
 use crate::setup::{lock_file, signing};
 use crate::source::revision;
 use crate::source::trust::signature::SigningKey;
 use crate::types::Arch;
 
 /// What turns versions into hashes, on the operator's machine.
-pub struct Locker {
+pub struct Locking {
     pub machine: Machine,
     pub allow_http: bool,
 }
@@ -75,7 +75,7 @@ pub async fn compose(
     definition: &Definition,
     (stored, key): (&Layers, &SigningKey),
     (seeds, arches): (&BTreeSet<IpAddr>, &[Arch]),
-    locker: &Locker,
+    locking: &Locking,
 ) -> Result<Layers> {
     let mut next = stored.clone();
     edit(
@@ -101,17 +101,17 @@ pub async fn compose(
     }
     // A node that is not in the file may need an architecture that the lock has.
     let locked = definition::merged(stored, &[Layer::Base, Layer::All]).map(|it| lock::arches(&it));
-    let locking = lock_file::Options::new(
+    let options = lock_file::Options::new(
         [arches, &locked.unwrap_or_default()].concat(),
-        locker.allow_http,
+        locking.allow_http,
     );
     for (layer, text) in wanted {
         let document = (&layer, definition::document(&layer, &text));
-        let body = together::locked(
-            &locker.machine,
+        let body = several_layers::locked(
+            &locking.machine,
             document,
             (&next, key),
-            &locking,
+            &options,
             Deadline::NEVER,
         )
         .await;
@@ -139,9 +139,13 @@ pub fn compare(
         };
         let (before, after) = (before.config, definition::whole_config(next, host)?.config);
         let given = definition::merged(&definition.layers, &host.layers())?;
-        refusals.extend(together::refusals(&before, &after));
+        refusals.extend(several_layers::refusals(&before, &after));
         refusals.extend(unmeant_downgrades(&before, &after, &given));
-        worst = std::cmp::max_by_key(together::class_of(Some(&before), &after), worst, |it| it.0);
+        worst = std::cmp::max_by_key(
+            several_layers::class_of(Some(&before), &after),
+            worst,
+            |it| it.0,
+        );
     }
     if !refusals.is_empty() {
         let causes = Vec::from_iter(refusals).join("; ");
@@ -154,7 +158,7 @@ pub fn compare(
         .filter(|(layer, text)| stored.get(layer) != Some(text));
     let layers = Vec::from_iter(changed.map(|(layer, text)| LayerChange {
         layer: layer.to_string(),
-        diff: together::diff(
+        diff: several_layers::diff(
             stored.get(layer).map_or("", |it| revision::body(it)),
             revision::body(text),
         ),

@@ -7,14 +7,18 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Stdin, stdout};
 
+use super::definition;
 use super::keys::ClusterKeys;
-use super::remote::{HostState, NodeState, Request, Stage, Usage, Voter};
+use super::remote::{Arrival, HostState, NodeState, Request, Usage, Voter};
 use crate::clients::daemon::joining::Texts;
 use crate::cluster::etcd::commands::{self, Role};
+use crate::cluster::etcd::leaving;
+use crate::cluster::joining::client;
 use crate::cluster::{OwnAddresses, Services};
 use crate::config::NodeConfig;
 use crate::config::cluster_file::HostRole;
 use crate::config::control_plane::SECRETS_DIR;
+use crate::config::layer::Layer;
 use crate::delivery::first_node::{self, ClusterFiles, Data};
 use crate::delivery::first_run::Progress;
 use crate::delivery::join;
@@ -23,12 +27,13 @@ use crate::host::{Root, saved};
 use crate::model::agent::DAEMON;
 use crate::model::discovery::API_PORT;
 use crate::model::join::CA;
-use crate::net::Deadline;
+use crate::net::{self, Deadline};
 use crate::node::reset::{self, StuckPods};
 use crate::node::{Machine, layers, name, privileges};
 use crate::pki::pin;
 use crate::setup::keys::Directory;
 use crate::setup::publish::named;
+use futures_util::future::join_all;
 
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -119,7 +124,13 @@ async fn answer(
             commands::remove(services(machine).await?.etcd_member()?, &name, deadline).await?;
             Value::Null
         }
-        Request::Start { name, cluster, .. } => {
+        Request::Start {
+            name,
+            cluster,
+            former,
+            ..
+        } => {
+            check_gone(&former, &cluster).await?;
             json!(first_node::start(machine, (&name, cluster), data, flags, deadline).await?)
         }
         Request::Join {
@@ -145,8 +156,13 @@ async fn answer(
             Value::Null
         }
         Request::Reconnect(address) => json!(reconnect(root, address).await?),
-        Request::Reset(role) => {
-            let data = match role {
+        Request::Reset { name, ca } => {
+            let Usage::Node(node) = inspect(machine)?.usage else {
+                bail!("the machine is no longer a node");
+            };
+            ensure!(node.is(&name, &ca), "the machine has become another node");
+            leaving::check(machine, deadline).await?;
+            let data = match node.role {
                 HostRole::ControlPlane => reset::Data::Wipe,
                 HostRole::Worker => reset::Data::Keep,
             };
@@ -159,6 +175,36 @@ async fn answer(
             Value::Null
         }
     }))
+}
+
+/// A node of the old control plane has newer data than a backup, and would give it up for the restored data.
+async fn check_gone(former: &[IpAddr], cluster: &ClusterFiles) -> Result<()> {
+    let (pin, own) = (
+        ClusterKeys::new(&cluster.keys)?.pin,
+        net::addresses::primary().addresses,
+    );
+    let layers = Texts(cluster.layers.0.clone()).into_layers();
+    let port = definition::merged(&layers, &Layer::OF_CONTROL_PLANE)?
+        .discovery
+        .port;
+    let answers = async |address: &IpAddr| {
+        let offered = client::offered_authority((*address, port).into())
+            .await
+            .ok()?;
+        pin::all(&offered).contains(&pin).then_some(*address)
+    };
+    let others = former.iter().filter(|it| !own.contains(it));
+    if let Some(address) = join_all(others.map(answers))
+        .await
+        .into_iter()
+        .flatten()
+        .next()
+    {
+        bail!(
+            "a control-plane node of this cluster still runs at {address}, and may have newer data than the backup; restore from that node, or shut it down for good"
+        );
+    }
+    Ok(())
 }
 
 async fn services(machine: &Machine) -> Result<Services> {
@@ -174,15 +220,15 @@ fn inspect(machine: &Machine) -> Result<HostState> {
         Err(cause) => (NodeConfig::default(), Usage::Unusable(format!("{cause:#}"))),
         Ok(Progress::Blank) => (NodeConfig::default(), Usage::Blank),
         Ok(Progress::Begun(own)) => {
-            let stage = own
+            let arrival = own
                 .etcd
                 .bootstrap_until
-                .map_or(Stage::Arriving, |_| Stage::Bootstrapping);
-            let usage = node(root, &own, stage)?;
+                .map_or(Arrival::Begun, |_| Arrival::Bootstrapping);
+            let usage = node(root, &own, arrival)?;
             (*own, usage)
         }
         Ok(Progress::Done(_, loaded)) => {
-            let usage = node(root, &loaded.config, Stage::Done)?;
+            let usage = node(root, &loaded.config, Arrival::Done)?;
             (loaded.config, usage)
         }
     };
@@ -190,13 +236,17 @@ fn inspect(machine: &Machine) -> Result<HostState> {
     Ok(HostState { addresses, usage })
 }
 
-fn node(root: &Root, config: &NodeConfig, stage: Stage) -> Result<Usage> {
+fn node(root: &Root, config: &NodeConfig, arrival: Arrival) -> Result<Usage> {
     let (role, ca) = match config.control_plane {
         Some(_) => (HostRole::ControlPlane, format!("{SECRETS_DIR}/ca.crt")),
         None => (HostRole::Worker, CA.into()),
     };
     Ok(Usage::Node(NodeState {
         name: name::current(root, config),
+        member: config
+            .control_plane
+            .as_ref()
+            .and_then(|it| it.member.clone()),
         pool: config.node.pool.clone(),
         ca: pin::of_pem(&root.text(ca)?).ok(),
         control_plane: saved::member_list(root)?
@@ -205,7 +255,7 @@ fn node(root: &Root, config: &NodeConfig, stage: Stage) -> Result<Usage> {
             .flatten()
             .collect(),
         role,
-        stage,
+        arrival,
     }))
 }
 

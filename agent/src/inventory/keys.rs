@@ -7,10 +7,13 @@ use anyhow::{Context, Result, bail};
 
 use crate::config::Problems;
 use crate::config::control_plane::{SECRET_FILES, SIGNING_KEY};
+use crate::host::fs;
 use crate::pki::{Issued, pin};
-use crate::setup::access::{ADMIN_FILE, ADMIN_LIFETIME, Audience};
+use crate::setup::access::{ADMIN_FILE, ADMIN_LIFETIME, AdminAccess};
+use crate::setup::gitignore;
 use crate::setup::keys::{ClusterCa, Directory, KeyFiles};
 use crate::source::trust::signature::SigningKey;
+use crate::types::Mode;
 
 const CA: &str = "ca.crt";
 
@@ -88,12 +91,9 @@ impl ClusterKeys {
 
     /// Writes the files that `dir` lacks. One that it has may be ahead of the nodes', in a key rotation.
     pub fn save(&self, dir: &Directory) -> Result<()> {
-        if dir.read(CA)?.is_none() && dir.read(".gitignore")?.is_none() {
-            let names = names().chain([ADMIN_FILE]);
-            dir.write(
-                ".gitignore",
-                &String::from_iter(names.map(|it| format!("{it}\n"))),
-            )?;
+        if dir.read(CA)?.is_none() {
+            fs::create_dir(&dir.0, Mode::PRIVATE_DIR)?;
+            gitignore::add(&dir.0, &Vec::from_iter(names().chain([ADMIN_FILE])))?;
         }
         for name in names().rev() {
             if dir.read(name)?.is_none() {
@@ -103,14 +103,14 @@ impl ClusterKeys {
         Ok(())
     }
 
-    /// Keeps the kubeconfig in `dir` if it is for one of `audiences` and has long to go, and
+    /// Keeps the kubeconfig in `dir` if it is for one of `choices` and has long to go, and
     /// otherwise issues one for the first.
-    pub fn refresh_kubeconfig(&self, dir: &Directory, audiences: &[Audience]) -> Result<()> {
-        let is_good = |(audience, end)| {
-            audiences.contains(&audience) && end > SystemTime::now() + ADMIN_LIFETIME / 2
+    pub fn refresh_kubeconfig(&self, dir: &Directory, choices: &[AdminAccess]) -> Result<()> {
+        let is_good = |(admin_access, end)| {
+            choices.contains(&admin_access) && end > SystemTime::now() + ADMIN_LIFETIME / 2
         };
-        match audiences.first() {
-            Some(first) if !Audience::of_file(&kubeconfig(dir)).is_some_and(is_good) => {
+        match choices.first() {
+            Some(first) if !AdminAccess::of_file(&kubeconfig(dir)).is_some_and(is_good) => {
                 dir.write(ADMIN_FILE, &first.kubeconfig(&self.ca)?)
             }
             _ => Ok(()),

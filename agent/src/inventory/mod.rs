@@ -4,6 +4,7 @@
 
 mod api;
 pub mod apply;
+mod arrival;
 pub mod backup;
 mod backup_file;
 mod binary;
@@ -11,16 +12,17 @@ mod cluster;
 mod composition;
 pub mod definition;
 pub mod host_side;
+mod host_states;
 pub mod keys;
+pub mod observation;
 pub mod plan;
 mod progress;
 mod records;
 pub mod remote;
 pub mod removal;
 mod ssh;
-mod survey;
 mod waiting;
 
 pub use backup_file::{Decryption, Encryption};
 pub use binary::Binaries;
-pub use composition::Locker;
+pub use composition::Locking;

@@ -8,19 +8,19 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::logging::{BARS, printable};
 
 #[derive(Clone)]
-pub struct Progress {
+pub struct HostProgress {
     host: String,
     bar: ProgressBar,
 }
 
-impl Progress {
+impl HostProgress {
     /// Takes a line of the host's log.
     pub fn heard(&self, line: &str) {
         let host = &self.host;
         self.bar.set_message(printable(line));
         match line.strip_prefix("warning: ") {
             Some(warning) => log::warn!("{host}: {warning}"),
-            None if self.bar.is_hidden() && line.contains("waiting") => {
+            None if self.bar.is_hidden() && line.starts_with("waiting") => {
                 log::info!("{host}: {line}")
             }
             None => log::debug!("{host}: {line}"),
@@ -32,11 +32,11 @@ impl Progress {
 pub async fn show<T>(
     host: &str,
     doing: &str,
-    work: impl AsyncFnOnce(&Progress) -> Result<T>,
+    work: impl AsyncFnOnce(&HostProgress) -> Result<T>,
 ) -> Result<T> {
     let style = ProgressStyle::with_template("{elapsed:>4} {prefix}  {wide_msg}");
     let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
-    let progress = Progress {
+    let progress = HostProgress {
         host: host.into(),
         bar: BARS.add(bar.with_prefix(format!("{host}: {doing}"))),
     };

@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::binary::Binary;
-use super::progress::Progress;
+use super::progress::HostProgress;
 use super::ssh::{Session, Ssh};
 use crate::config::cluster_file::{Destination, HostRole};
+use crate::config::control_plane::MemberName;
 use crate::config::discovery::HostPort;
 use crate::config::node::LabelValue;
 use crate::delivery::first_node::ClusterFiles;
@@ -44,6 +45,8 @@ pub enum Request {
         name: DnsName,
         cluster: ClusterFiles,
         snapshot: Option<u64>,
+        /// Where its control plane was. None of these may answer.
+        former: Vec<IpAddr>,
     },
     Join {
         name: DnsName,
@@ -54,7 +57,11 @@ pub enum Request {
     },
     /// Tells a worker where the control plane is now, and has its kubelet register again.
     Reconnect(IpAddr),
-    Reset(HostRole),
+    /// Only if it is still this node, of the cluster with this pin.
+    Reset {
+        name: DnsName,
+        ca: String,
+    },
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -78,21 +85,38 @@ pub enum Usage {
 pub struct NodeState {
     pub name: Option<DnsName>,
     pub role: HostRole,
+    pub member: Option<MemberName>,
     pub pool: Option<LabelValue>,
     /// The pin of its cluster's CA, once it has that.
     pub ca: Option<String>,
-    pub stage: Stage,
+    pub arrival: Arrival,
     /// The control plane's addresses, as it last knew them.
     pub control_plane: Vec<IpAddr>,
 }
 
+impl NodeState {
+    pub fn is(&self, name: &DnsName, ca: &str) -> bool {
+        self.name.as_ref() == Some(name) && self.ca.as_deref().is_none_or(|own| own == ca)
+    }
+
+    /// A node that joined by hand may have chosen another name for its etcd member.
+    pub fn check_member(&self, name: &DnsName) -> Result<(), String> {
+        match &self.member {
+            Some(member) if MemberName::of_node(name).as_ref() != Ok(member) => Err(format!(
+                "its etcd member is named {member}, and a cluster file needs that to be the node's name; remove it by hand"
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Stage {
+pub enum Arrival {
     /// It has begun to make a new cluster.
     Bootstrapping,
     /// It has begun to join one, or to restore one.
-    Arriving,
+    Begun,
     Done,
 }
 
@@ -167,7 +191,7 @@ impl Remote {
         to: &Destination,
         step: &str,
         request: &Request,
-        progress: Option<&Progress>,
+        progress: Option<&HostProgress>,
     ) -> Result<Session> {
         let arguments = Vec::from_iter(
             [step]
@@ -204,7 +228,7 @@ impl Remote {
         &self,
         to: &Destination,
         request: &Request,
-        progress: Option<&Progress>,
+        progress: Option<&HostProgress>,
     ) -> Result<T> {
         let output = answer(self.send(to, "run", request, progress).await?).await?;
         // The parser's error could quote a key.
@@ -218,7 +242,7 @@ impl Remote {
         to: &Destination,
         request: &Request,
         mut content: impl AsyncRead + Unpin,
-        progress: &Progress,
+        progress: &HostProgress,
     ) -> Result<()> {
         let mut session = self.send(to, "run", request, Some(progress)).await?;
         if let Err(cause) = tokio::io::copy(&mut content, &mut session.input).await

@@ -1,27 +1,28 @@
 //! Taking a host out of its cluster. Each step can be repeated, and the record of the host goes last.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::apply::Workstation;
 use super::cluster::{self, Cluster, Found};
+use super::host_states::HostStates;
+use super::observation::Workstation;
 use super::plan::ClusterState;
 use super::records::Record;
 use super::remote::{Remote, Request, Usage, Voter};
-use super::survey::Survey;
-use super::waiting::{BRIEFLY, until};
-use super::{composition, definition, progress};
+use super::waiting::{STEP_TIMEOUT, until};
+use super::{composition, definition, observation, progress};
 use crate::clients::kubernetes::{Kubernetes, node_path};
 use crate::cluster::rollout::drain;
 use crate::config::Problems;
 use crate::config::cluster_file::{Destination, HostRole};
 use crate::config::control_plane::MemberName;
 use crate::config::layer::Layer;
-use crate::inspect::fleet::{Fleet, Position};
+use crate::inspect::fleet::{Fleet, FleetNode, Position};
 use crate::setup::signing;
-use crate::source::revision;
+use crate::source::revision::{self, Revision};
 use crate::types::DnsName;
 
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -36,13 +37,13 @@ pub enum Absence {
     Lost,
 }
 
-/// `cluster remove`. Says whether every node has the config that results.
+/// `cluster remove`. Returns the hosts that lack the config which results.
 pub async fn remove(
     station: &Workstation,
     name: &DnsName,
     absence: Absence,
     confirm: impl FnOnce() -> Result<()>,
-) -> Result<bool> {
+) -> Result<Vec<String>> {
     let Workstation {
         definition,
         secrets,
@@ -53,29 +54,22 @@ pub async fn remove(
     let asked = file
         .control_plane()
         .filter(|it| it.name != *name || absence != Absence::Lost);
-    let survey = Survey::take(asked, remote).await?;
-    let Found::Running(cluster) = cluster::find(file, &survey, secrets, remote).await? else {
+    let seen = HostStates::ask(asked, remote).await?;
+    let Found::Running(cluster) = cluster::find(file, &seen, secrets, remote).await? else {
         bail!(Problems::one("the cluster does not exist"));
     };
-    record_of(station, &cluster.state().await?, name)?;
+    let role = record_of(station, &cluster.state().await?, name)?.role;
     if file.host(name).is_none() {
         confirm()?;
     }
-    let cluster = remove_one(station, *cluster, &survey, name, absence).await?;
-    cluster.roll_out(None).await
-}
-
-pub(super) async fn remove_all(
-    station: &Workstation,
-    mut cluster: Cluster,
-    survey: &Survey,
-    names: &[&DnsName],
-    absence: Absence,
-) -> Result<()> {
-    for name in names {
-        cluster = remove_one(station, cluster, survey, name, absence).await?;
+    let cluster = remove_one(station, *cluster, &seen, name, absence).await?;
+    if role == HostRole::Worker {
+        return Ok(Vec::new());
     }
-    Ok(())
+    cluster.roll_out().await.with_context(|| {
+        format!("{name} has been removed, but the others have not all forgotten it")
+    })?;
+    observation::hosts_behind(file, &cluster).await
 }
 
 fn record_of(
@@ -84,7 +78,7 @@ fn record_of(
     name: &DnsName,
 ) -> Result<Record, Problems> {
     let listed = (station.definition.file.host(name)).map(|host| {
-        let is_member = state.is_member(name) && host.is_control_plane();
+        let is_member = state.is_member(name);
         let role = match state
             .nodes
             .get(&**name)
@@ -107,10 +101,10 @@ fn record_of(
 }
 
 /// Returns the cluster, reached without that host.
-async fn remove_one(
+pub(super) async fn remove_one(
     station: &Workstation,
     mut cluster: Cluster,
-    survey: &Survey,
+    seen: &HostStates,
     name: &DnsName,
     absence: Absence,
 ) -> Result<Cluster> {
@@ -121,48 +115,63 @@ async fn remove_one(
     } = station;
     let (file, state) = (&definition.file, cluster.state().await?);
     let record = record_of(station, &state, name)?;
+    // Another host may have taken its member over, under a name with another domain.
+    let has_passed_on = |member: &MemberName| {
+        file.control_plane().any(|it| {
+            it.name != *name
+                && seen
+                    .node(it)
+                    .is_some_and(|node| node.member.as_ref() == Some(member))
+        })
+    };
+    let member = MemberName::of_node(name)
+        .ok()
+        .filter(|it| record.role == HostRole::ControlPlane && !has_passed_on(it));
     let mut etcd = None;
-    if record.role == HostRole::ControlPlane {
+    if member.is_some() {
         let staying = file
             .control_plane()
-            .find(|it| it.name != *name && survey.serves(it) && state.is_alive(&it.name));
+            .find(|it| it.name != *name && seen.serves(it) && state.is_alive(&it.name));
         let staying = staying.ok_or_else(|| Problems::one(format!(
             "{name} cannot be removed while no other control-plane host of the file runs and answers; add one first"
         )))?;
-        cluster =
-            Cluster::connect(cluster.keys, (file, survey), secrets, Some(name), remote).await?;
+        cluster = Cluster::connect(cluster.keys, (file, seen), secrets, Some(name), remote).await?;
         etcd = cluster.config().await?.runs_etcd().then_some(&staying.ssh);
     }
-    let member = MemberName::of_node(name)
-        .ok()
-        .filter(|_| record.role == HostRole::ControlPlane);
     progress::show(name, "removing", async |progress| {
         if let Some((through, member)) = etcd.zip(member.as_ref()) {
             let voters: Vec<Voter> = remote.ask(through, &Request::Voters, None).await?;
             check_quorum(&voters, member)?;
         }
+        if member.is_some() && !record.leaving {
+            check_no_other_change(&cluster, name).await?;
+        }
         let is_there = is_still_the_node(&cluster, name, &record.ssh, absence, remote).await?;
-        if is_there && !record.leaving && state.is_alive(name) {
-            drain_node(&cluster.api, name).await?;
+        let set_leaving = async |leaving| {
+            cluster
+                .record(&[(
+                    name,
+                    Some(Record {
+                        leaving,
+                        ..record.clone()
+                    }),
+                )])
+                .await
+        };
+        set_leaving(true).await?;
+        if is_there
+            && state.is_alive(name)
+            && let Err(cause) = drain_node(&cluster.api, name, record.leaving).await
+        {
+            let has_left_etcd = member.is_some() && !state.is_member(name);
+            return set_leaving(has_left_etcd).await.and(Err(cause));
         }
-        if member.is_some() && !record.leaving && cluster.state().await?.lacks_a_member() {
-            check_settled(&cluster.api, name).await?;
-        }
-        cluster
-            .record(&[(
-                name,
-                Some(Record {
-                    leaving: true,
-                    ..record.clone()
-                }),
-            )])
-            .await?;
         if let Some(member) = &member {
-            drop_member(&cluster, member).await?;
-            cluster.roll_out(Some(name)).await?;
+            let dropped = async || drop_member(&cluster, name, member).await;
+            until("the other control-plane nodes", ETCD_TIMEOUT, dropped).await?;
             if let Some(through) = etcd {
                 let request = Request::RemoveMember(member.to_string());
-                until("etcd", ETCD_TIMEOUT, async || {
+                until("etcd", STEP_TIMEOUT, async || {
                     remote.ask::<()>(through, &request, None).await
                 })
                 .await?;
@@ -170,18 +179,16 @@ async fn remove_one(
             cluster.refresh_kubeconfig(secrets).await?;
         }
         if is_there {
+            let request = Request::Reset {
+                name: name.clone(),
+                ca: cluster.keys.pin.clone(),
+            };
             remote
-                .ask::<()>(&record.ssh, &Request::Reset(record.role), Some(progress))
+                .ask::<()>(&record.ssh, &request, Some(progress))
                 .await?;
         }
-        if let Some(address) = state
-            .nodes
-            .get(&**name)
-            .and_then(|it| it.address)
-            .filter(|_| member.is_some())
-        {
-            drop_seed(&cluster, &address.to_string()).await?;
-        }
+        let address = state.nodes.get(&**name).and_then(|it| it.address);
+        forget_in_config(&cluster, name, address.filter(|_| member.is_some())).await?;
         cluster.delete_node(name).await?;
         cluster.record(&[(name, None)]).await
     })
@@ -214,10 +221,8 @@ async fn is_still_the_node(
     remote: &Remote,
 ) -> Result<bool> {
     match remote.probe(ssh).await.map(|probe| probe.state.usage) {
-        Ok(Usage::Node(node))
-            if node.name.as_ref() == Some(name)
-                && node.ca.as_ref().is_none_or(|it| *it == cluster.keys.pin) =>
-        {
+        Ok(Usage::Node(node)) if node.is(name, &cluster.keys.pin) => {
+            node.check_member(name).map_err(Problems::one)?;
             return Ok(true);
         }
         Ok(Usage::Unusable(cause)) if absence != Absence::Lost => bail!(
@@ -234,8 +239,9 @@ async fn is_still_the_node(
 }
 
 /// A node that cannot be drained is left as it was, but for the pods that have gone.
-async fn drain_node(api: &Kubernetes, name: &str) -> Result<()> {
-    let pods = until("the node's pods", BRIEFLY, async || {
+/// `is_resumed` says that a cordon is that of an earlier run.
+async fn drain_node(api: &Kubernetes, name: &str, is_resumed: bool) -> Result<()> {
+    let pods = until("the node's pods", STEP_TIMEOUT, async || {
         drain::pods_on(api, name).await
     })
     .await?;
@@ -260,36 +266,55 @@ async fn drain_node(api: &Kubernetes, name: &str) -> Result<()> {
         obstacle.map_or(Ok(()), |it| bail!("{it}"))
     })
     .await;
-    if drained.is_err() && !was_cordoned {
+    if drained.is_err() && (is_resumed || !was_cordoned) {
         cordon(false).await?;
     }
     drained
 }
 
-/// While a member is down the new list is an emergency, and would take any waiting change with it.
-async fn check_settled(api: &Kubernetes, leaving: &str) -> Result<()> {
-    let fleet = Fleet::read(api).await?;
-    let waiting = (fleet.nodes.iter())
-        .find(|it| it.is_control_plane() && it.name != leaving && it.change == Position::Waiting);
-    ensure!(
-        waiting.is_none(),
-        Problems::one(
-            "a config change waits for a control-plane node that is down, and this removal would let it \
-                       pass untried; first take that change out of the cluster file, and apply the file"
-        )
-    );
-    Ok(())
+/// The control-plane nodes that stay, and that report.
+fn staying_nodes(fleet: Fleet, leaving: &str) -> Vec<FleetNode> {
+    let is_silent = |node: &FleetNode| node.summary.as_ref().is_none_or(|it| it.is_silent());
+    let stays =
+        |node: &FleetNode| node.is_control_plane() && node.name != leaving && !is_silent(node);
+    fleet.nodes.into_iter().filter(stays).collect()
 }
 
-async fn drop_member(cluster: &Cluster, member: &MemberName) -> Result<()> {
-    let (stored, state, key) = (
-        cluster.layers().await?,
-        cluster.state().await?,
-        &cluster.keys.signing,
+/// The new list of members would wait behind such a change, or as an emergency take it along untried.
+async fn check_no_other_change(cluster: &Cluster, leaving: &str) -> Result<()> {
+    let (fleet, layers) = (Fleet::read(&cluster.api).await?, cluster.layers().await?);
+    ensure!(
+        !fleet.is_paused,
+        Problems::one("rollouts are paused; run `nodeboot rollout resume` first")
     );
-    if !state.members.contains(member) {
-        return Ok(());
+    let own = [Layer::Base, Layer::Members].map(|it| Revision::of(layers[&it].as_bytes()).id);
+    let is_clear = |node: &FleetNode| match node.change {
+        Position::Current => true,
+        Position::Waiting | Position::Changing => {
+            let change = node
+                .summary
+                .as_ref()
+                .and_then(|it| it.report.requested_change().or(it.report.change()));
+            change.is_some_and(|it| it.added.iter().all(|id| own.contains(id)))
+        }
+        _ => false,
+    };
+    match staying_nodes(fleet, leaving)
+        .iter()
+        .find(|it| !is_clear(it))
+    {
+        Some(node) => bail!(Problems::one(format!(
+            "{} is paused, or is not through with a config change, as `nodeboot nodes` shows; let that change end, \
+             or take it out of the cluster file and apply the file",
+            node.name
+        ))),
+        None => Ok(()),
     }
+}
+
+/// Publishes the list of members without it, and fails until the others run on that.
+async fn drop_member(cluster: &Cluster, name: &str, member: &MemberName) -> Result<()> {
+    let (stored, state) = (cluster.layers().await?, cluster.state().await?);
     let members = Vec::from_iter(state.members.iter().filter(|it| *it != member));
     let old = &stored[&Layer::Members];
     let mut body = definition::edited(
@@ -297,30 +322,58 @@ async fn drop_member(cluster: &Cluster, member: &MemberName) -> Result<()> {
         old,
         &json!({"controlPlane": {"members": members}}),
     )?;
-    if state.lacks_a_member() {
+    let (before, id) = (
+        Revision::of(old.as_bytes()),
+        Revision::of(body.as_bytes()).id,
+    );
+    let has_it = |node: &FleetNode| {
+        node.change == Position::Current
+            && node.progress().is_some_and(|it| it.documents.contains(&id))
+    };
+    let staying = staying_nodes(Fleet::read(&cluster.api).await?, name);
+    let Some(behind) = staying.iter().find(|it| !has_it(it)) else {
+        ensure!(before.id == id, "none of them reports");
+        return Ok(());
+    };
+    // No slot is granted while a member is down, and the one that leaves still counts.
+    let is_blocked =
+        state.nodes.get(name).is_none_or(|it| !it.works) || staying.len() < members.len();
+    if is_blocked {
         body = revision::as_emergency(&body);
     }
-    let next = [(
-        Layer::Members,
-        signing::layer(key, &Layer::Members, &body, Some(old))?,
-    )];
-    cluster.publish(&stored, &next.into()).await
+    if before.id != id || is_blocked && !before.is_emergency {
+        let signed = signing::layer(&cluster.keys.signing, &Layer::Members, &body, Some(old))?;
+        cluster
+            .publish(&stored, &[(Layer::Members, signed)].into())
+            .await?;
+    }
+    bail!("{} has yet to take the new list of members", behind.name)
 }
 
-async fn drop_seed(cluster: &Cluster, address: &str) -> Result<()> {
-    let stored = cluster.layers().await?;
+/// Takes its address out of the seeds, and empties its own layer, which may hold secrets.
+async fn forget_in_config(cluster: &Cluster, name: &DnsName, seed: Option<IpAddr>) -> Result<()> {
+    let (stored, key) = (cluster.layers().await?, &cluster.keys.signing);
     let (mut next, mut seeds) = (
         stored.clone(),
         definition::merged(&stored, &[Layer::Base])?.discovery.seeds,
     );
-    seeds.retain(|seed| seed.host != address);
+    seeds.retain(|it| seed.is_none_or(|seed| it.host != seed.to_string()));
     if !seeds.is_empty() {
         composition::edit(
             &mut next,
             Layer::Base,
             &json!({"discovery": {"seeds": seeds}}),
-            &cluster.keys.signing,
+            key,
         )?;
+    }
+    for layer in [
+        Layer::Worker(name.clone()),
+        Layer::ControlPlaneNode(name.clone()),
+    ] {
+        if stored.contains_key(&layer) {
+            let empty = definition::layer_text(&layer, &json!({}));
+            composition::put(&mut next, layer, &empty, key)?;
+        }
     }
     cluster.publish(&stored, &next).await
 }

@@ -12,7 +12,7 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
 
 use super::backup_file::PASSPHRASE;
-use super::progress::Progress;
+use super::progress::HostProgress;
 use crate::config::cluster_file::Destination;
 use crate::types::shell_word;
 
@@ -84,7 +84,7 @@ impl Ssh {
         &self,
         to: &Destination,
         arguments: &[&str],
-        progress: Option<&Progress>,
+        progress: Option<&HostProgress>,
     ) -> Result<Session> {
         let mut ssh = self.command();
         ssh.args(OPTIONS.iter().flat_map(|option| ["-o", option]));
@@ -131,7 +131,7 @@ impl Ssh {
 async fn listen(
     log: ChildStderr,
     last_lines: Arc<Mutex<VecDeque<String>>>,
-    progress: Option<Progress>,
+    progress: Option<HostProgress>,
 ) {
     let mut lines = BufReader::new(log).split(b'\n');
     while let Ok(Some(line)) = lines.next_segment().await {

@@ -10,7 +10,7 @@ use crate::logging::notice::Notice;
 use crate::source::store::Changed;
 
 /// Enough for an API server to restart, or for a dead node to be noticed.
-pub const BRIEFLY: Duration = Duration::from_secs(180);
+pub const STEP_TIMEOUT: Duration = Duration::from_secs(180);
 /// sshd begins to drop connections when ten are logging in, and a bastion sees them all.
 const CONCURRENT_HOSTS: usize = 8;
 

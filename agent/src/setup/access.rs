@@ -21,12 +21,12 @@ pub const ADMIN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 pub const ADMIN_FILE: &str = "admin.kubeconfig";
 
 #[derive(Clone, PartialEq)]
-pub struct Audience {
+pub struct AdminAccess {
     pub server: String,
     pub group: AdminGroup,
 }
 
-impl Audience {
+impl AdminAccess {
     /// `host` is a control-plane node's address, for a cluster that has no `cluster.endpoint`.
     pub fn of(config: &NodeConfig, host: &str) -> Self {
         let (host, port) = (host.into(), Some(API_PORT));
@@ -45,11 +45,11 @@ impl Audience {
         };
         let subject =
             Subject::of_certificate(pki::certificates(&certificate).ok()?.first()?).ok()?;
-        let audience = Self {
+        let admin_access = Self {
             server: access.server.as_str().trim_end_matches('/').into(),
             group: subject.organizations.first()?.parse().ok()?,
         };
-        Some((audience, Validity::of(&certificate)?.end))
+        Some((admin_access, Validity::of(&certificate)?.end))
     }
 
     /// For the user `admin`.

@@ -3,7 +3,7 @@
 
 pub mod access;
 pub mod configs;
-mod gitignore;
+pub mod gitignore;
 pub mod init;
 pub mod keys;
 pub mod lock_file;

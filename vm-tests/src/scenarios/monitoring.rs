@@ -14,8 +14,26 @@ use crate::process::Run;
 use crate::wait::wait_for;
 
 const RULES: &str = include_str!("../../../packaging/prometheus/alerts.yaml");
+const RULE_TESTS: &str = include_str!("../../../packaging/prometheus/alerts.test.yaml");
 const PORT: u16 = 9090;
 const STORE: &str = "/var/lib/etcd-snapshots";
+
+pub fn rules(lab: &Lab) -> Result<()> {
+    lab.step("`promtool test rules` passes", || {
+        let dir = lab.scratch("promtool")?;
+        files::write(dir.join("alerts.yaml"), RULES)?;
+        files::write(dir.join("alerts.test.yaml"), RULE_TESTS)?;
+        let mut promtool = lab
+            .payload
+            .debian_tools(&["promtool"])?
+            .command("usr/bin/promtool");
+        promtool
+            .args(["test", "rules"])
+            .arg(dir.join("alerts.test.yaml"))
+            .run()
+            .map(drop)
+    })
+}
 
 pub fn run(lab: &Lab) -> Result<()> {
     let layout = Layout {

@@ -40,6 +40,24 @@ pub struct Contact {
     token: PinnedToken,
 }
 
+fn client(tls: rustls::ClientConfig) -> Result<DaemonClient> {
+    let http = http::direct(tls)
+        .redirect(reqwest::redirect::Policy::none())
+        .build()?;
+    Ok(DaemonClient {
+        http,
+        timeout: TIMEOUT,
+    })
+}
+
+/// The CA that a daemon claims to belong to, as PEM.
+pub async fn offered_authority(address: SocketAddr) -> Result<String> {
+    let stranger = client(tls::unauthenticated())?;
+    Ok(String::from_utf8(
+        stranger.send(address, AUTHORITY, None).await?,
+    )?)
+}
+
 impl Contact {
     /// Tries each address of `seed` until one grants or refuses the `request`.
     pub async fn join(
@@ -86,18 +104,11 @@ impl Contact {
         token: &PinnedToken,
         request: &JoinRequest,
     ) -> Result<(Self, Welcome)> {
-        let client = |tls| {
-            let http = http::direct(tls)
-                .redirect(reqwest::redirect::Policy::none())
-                .build()?;
-            anyhow::Ok(DaemonClient {
-                http,
-                timeout: TIMEOUT,
-            })
-        };
         // The token is sent only once the server has proved that it belongs to the pinned CA.
-        let stranger = client(tls::unauthenticated())?;
-        let offered = String::from_utf8(stranger.send(address, AUTHORITY, None).await?)?;
+        let (stranger, offered) = (
+            client(tls::unauthenticated())?,
+            offered_authority(address).await?,
+        );
         let authority = pin::select(&offered, &token.ca.to_string()).map_err(|_| {
             Problems::one(format!(
                 "the cluster at {address} has another CA than the token names: the token is mistyped, or is another cluster's"

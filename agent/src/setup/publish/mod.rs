@@ -8,8 +8,8 @@ mod document;
 mod partial;
 mod previous;
 mod published;
+pub mod several_layers;
 mod target;
-pub mod together;
 
 use std::path::PathBuf;
 

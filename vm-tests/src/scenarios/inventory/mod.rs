@@ -44,6 +44,7 @@ fn first_file(lab: &Lab, a: &Guest, w1: &Guest) -> Result<Value> {
     );
     all["versions"]["kubernetes"] = json!(OLD);
     all["versions"]["mirrors"] = json!([lab.mirror.url("")]);
+    all["containerd"] = json!({"pauseImage": Image::Pause.name()});
     all["daemon"] = json!({"pollInterval": "3s", "checkInterval": "2s", "healthyFor": "4s"});
     Ok(json!({
         "apiVersion": "nodeboot/v1", "kind": "Cluster",
@@ -176,17 +177,23 @@ fn create(lab: &Lab, laptop: &Laptop, file: &Value, nodes: [&Guest; 3]) -> Resul
         })
         .map(drop)
     })?;
-    lab.step("`apply` is killed while a worker joins, and the next one finishes the cluster", || {
-        let unit = laptop.start("apply --allow-http")?;
-        wait_for("w1 has begun to join", 600, || {
-            let is_running = laptop.guest.run(&format!("systemctl show {unit} --value -p SubState"))? == "running";
-            nodes[1].run(&format!("test -e /etc/nodeboot/token || ! {is_running}"))
-        })?;
-        laptop.guest.run(&format!("systemctl kill --signal KILL {unit} || {{ journalctl -o cat -u {unit} >&2; false; }}"))?;
-        nodes[1].wait_for("its command has ended too", 60, "! pgrep -f 'nodeboot remot[e]'")?;
-        laptop.apply(file, &["join w1"])?;
-        expect_nodes(&laptop.kubectl()?, "a w1 w2")
-    })?;
+    lab.step(
+        "`apply` is killed while a worker joins, and the next one finishes the cluster",
+        || {
+            let unit = laptop.start("apply --allow-http")?;
+            nodes[1].wait_for("it has begun to join", 400, "test -e /etc/nodeboot/token")?;
+            laptop.guest.run(&format!(
+                "kill -KILL $(systemctl show {unit} --value -p MainPID | grep -vx 0)"
+            ))?;
+            nodes[1].wait_for(
+                "its command has ended too",
+                60,
+                "! pgrep -f 'nodeboot remot[e]'",
+            )?;
+            laptop.apply(file, &["join w1"])?;
+            expect_nodes(&laptop.kubectl()?, "a w1 w2")
+        },
+    )?;
     lab.step(
         "a workload runs, no token was in a command, and the keys are private",
         || {
@@ -198,7 +205,11 @@ fn create(lab: &Lab, laptop: &Laptop, file: &Value, nodes: [&Guest; 3]) -> Resul
                 log.contains("COMMAND=") && !log.contains(secret),
                 "sudo has logged no command, or the token"
             );
-            ensure!(laptop.shell("find cluster.secrets -perm /077")?.is_empty());
+            ensure!(
+                laptop
+                    .shell("find cluster.secrets -perm /077 ! -name .gitignore")?
+                    .is_empty()
+            );
             Workload::deploy(&laptop.kubectl()?)
         },
     )

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Result, bail};
 
 use super::binary::arch_of;
-use super::remote::{NodeState, Probe, Remote, Stage};
+use super::remote::{Arrival, NodeState, Probe, Remote};
 use super::ssh::BadHostKey;
 use super::waiting::side_by_side;
 use crate::config::Problems;
@@ -14,33 +14,33 @@ use crate::config::cluster_file::{Host, HostRole};
 use crate::types::{Arch, DnsName};
 
 #[derive(Default)]
-pub struct Survey {
+pub struct HostStates {
     pub probes: BTreeMap<DnsName, Probe>,
     /// With the cause.
     pub unreachable: BTreeMap<DnsName, String>,
 }
 
-impl Survey {
+impl HostStates {
     /// A host key that ssh refuses is no outage: it stops everything.
-    pub async fn take<'a>(
+    pub async fn ask<'a>(
         hosts: impl IntoIterator<Item = &'a Host>,
         remote: &Remote,
     ) -> Result<Self> {
         let probe = async |host: &'a Host| (host.name.clone(), remote.probe(&host.ssh).await);
-        let (mut survey, mut refused) = (Self::default(), Vec::new());
+        let (mut seen, mut refused) = (Self::default(), Vec::new());
         for (name, probe) in side_by_side(hosts.into_iter().map(probe)).await {
             match probe {
-                Ok(probe) => drop(survey.probes.insert(name, probe)),
+                Ok(probe) => drop(seen.probes.insert(name, probe)),
                 Err(cause) if cause.is::<BadHostKey>() => {
                     refused.extend(Problems::one(format!("{name}: {cause}")))
                 }
-                Err(cause) => drop(survey.unreachable.insert(name, format!("{cause:#}"))),
+                Err(cause) => drop(seen.unreachable.insert(name, format!("{cause:#}"))),
             }
         }
         if !refused.is_empty() {
             bail!(Problems::from_iter(refused));
         }
-        Ok(survey)
+        Ok(seen)
     }
 
     pub fn node(&self, host: &Host) -> Option<&NodeState> {
@@ -50,7 +50,7 @@ impl Survey {
     /// Whether it is a control-plane node that has arrived.
     pub fn serves(&self, host: &Host) -> bool {
         (self.node(host))
-            .is_some_and(|it| it.role == HostRole::ControlPlane && it.stage == Stage::Done)
+            .is_some_and(|it| it.role == HostRole::ControlPlane && it.arrival == Arrival::Done)
     }
 
     /// `None` until it has a nodeboot that can tell.
