@@ -28,7 +28,7 @@ pub const NAME: &str = "ha.lab.test";
 pub const MEMBERS: [&str; 3] = ["a", "b", "c"];
 
 const CONTAINERD: Containerd = Containerd::V1;
-pub const ON_EVERY_NODE: [Image; 4] = [
+const ON_EVERY_NODE: [Image; 4] = [
     Image::Pause,
     Image::Busybox,
     Image::CoreDns,

@@ -84,6 +84,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("air-gap", up::air_gap::run, "Three nodes come from one bundle, with no mirror, registry or name server"),
     extended("overlay", up::overlay::run, "The overlay carries both families over IPv6, is repaired, and gives way to another CNI"),
     extended("inventory", inventory::run, "From one file and over SSH, a cluster is created, grown, upgraded, shrunk, backed up and restored"),
+    extended("inventory-faults", inventory::faults::run, "`cluster` gets past a harmful config, a lost disk, lost machines and a killed removal, and never costs the quorum"),
     core("alert-rules", monitoring::rules, "promtool passes the tests of the shipped alert rules"),
     extended("monitoring", monitoring::run, "Prometheus fires the alerts for a read-only store and for lost quorum, and none for a healthy cluster"),
     core("worker", worker::run, "Blank guests join a kubeadm cluster, with containerd 1.7 and 2.x, and stay in it"),

@@ -58,19 +58,23 @@ impl<'a> Laptop<'a> {
 
     /// Blank machines on which the user may log in as `admin`, and whose host keys it knows.
     pub fn boot_hosts(&self, names: &[&str]) -> Result<Vec<Guest>> {
-        let key = self.shell("cat .ssh/id_ed25519.pub")?;
         let hosts = in_parallel(names, |name| {
             let host = self.lab.boot(name)?;
-            install(self.lab, &host, &["openssh-server", "sudo"])?;
-            host.run("rm /usr/local/bin/nodeboot; useradd --create-home --password '*' --shell /bin/bash admin")?;
-            host.write("/etc/sudoers.d/admin", "admin ALL=(ALL) NOPASSWD: ALL\n")?;
-            host.write("/home/admin/.ssh/authorized_keys", format!("{key}\n"))?;
-            // As many do, and it must not get into a command's output.
-            host.write("/home/admin/.bashrc", "echo Welcome; echo Be careful >&2\n")?;
-            host.run("systemctl start ssh").map(|_| host)
+            self.prepare_host(&host).map(|()| host)
         })?;
         hosts.iter().try_for_each(|host| self.trust(host))?;
         Ok(hosts)
+    }
+
+    pub fn prepare_host(&self, host: &Guest) -> Result<()> {
+        let key = self.shell("cat .ssh/id_ed25519.pub")?;
+        install(self.lab, host, &["openssh-server", "sudo"])?;
+        host.run("rm /usr/local/bin/nodeboot; useradd --create-home --password '*' --shell /bin/bash admin")?;
+        host.write("/etc/sudoers.d/admin", "admin ALL=(ALL) NOPASSWD: ALL\n")?;
+        host.write("/home/admin/.ssh/authorized_keys", format!("{key}\n"))?;
+        // As many do, and it must not get into a command's output.
+        host.write("/home/admin/.bashrc", "echo Welcome; echo Be careful >&2\n")?;
+        host.run("systemctl start ssh").map(drop)
     }
 
     pub fn trust(&self, host: &Guest) -> Result<()> {
@@ -110,6 +114,12 @@ impl<'a> Laptop<'a> {
              --setenv NODEBOOT_PASSPHRASE='correct horse' nodeboot cluster {arguments} --cloud none --timeout 20m"
         ))?;
         Ok(unit)
+    }
+
+    /// Fails if the command has ended already.
+    pub fn kill(&self, unit: &str) -> Result<()> {
+        let pid = format!("systemctl show {unit} --value -p MainPID | grep -vx 0");
+        self.guest.run(&format!("kill -KILL $({pid})")).map(drop)
     }
 
     /// Fails unless it exits with `code` and says all of `words`.

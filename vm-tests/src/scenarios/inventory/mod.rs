@@ -1,5 +1,6 @@
 //! A cluster's whole life from one file, with one command for each step.
 
+pub mod faults;
 mod laptop;
 mod workload;
 
@@ -7,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::daemon::upgrade::OLD;
-use crate::cluster::{ON_EVERY_NODE, Overview, quick_start};
+use crate::cluster::{Overview, quick_start};
 use crate::guest::Guest;
 use crate::kubectl::Kubectl;
 use crate::lab::Lab;
@@ -28,28 +29,29 @@ fn motd(text: &str) -> Value {
     json!({"files": [{"path": "/etc/motd", "content": text}]})
 }
 
-/// With the control-plane host `a`, and the workers `w1` and `w2`.
-fn first_file(lab: &Lab, a: &Guest, w1: &Guest) -> Result<Value> {
-    lab.payload.kubernetes(OLD)?;
+/// A cluster on the first of these `versions` of Kubernetes, with the images of them all.
+fn cluster_file(lab: &Lab, versions: &[&str], hosts: &[Value]) -> Result<Value> {
     let mut all = quick_start::sections(lab)?;
     let mut plane = json!({"controlPlane": all["controlPlane"].take()});
+    let (mut of_all, mut of_plane) = (
+        vec![Image::Pause, Image::Busybox, Image::CoreDns],
+        Vec::new(),
+    );
+    for version in versions {
+        lab.payload.kubernetes(version)?;
+        of_all.push(Image::KubeProxy(version));
+        of_plane.extend(Image::control_plane(version));
+    }
     plane["versions"]["etcd"] = all["versions"]["etcd"].take();
-    plane["images"] = json!(
-        lab.payload
-            .images(&[Image::control_plane(OLD), Image::control_plane(KUBERNETES)].concat())?
-    );
-    all["images"] = json!(
-        lab.payload
-            .images(&[&ON_EVERY_NODE[..], &[Image::KubeProxy(OLD)]].concat())?
-    );
-    all["versions"]["kubernetes"] = json!(OLD);
+    plane["images"] = json!(lab.payload.images(&of_plane)?);
+    all["images"] = json!(lab.payload.images(&of_all)?);
+    all["versions"]["kubernetes"] = json!(versions[0]);
     all["versions"]["mirrors"] = json!([lab.mirror.url("")]);
     all["containerd"] = json!({"pauseImage": Image::Pause.name()});
     all["daemon"] = json!({"pollInterval": "3s", "checkInterval": "2s", "healthyFor": "4s"});
     Ok(json!({
-        "apiVersion": "nodeboot/v1", "kind": "Cluster",
-        "hosts": [host("a", a, "control-plane"), host("w1", w1, "worker"), {"name": "w2", "ssh": "inner", "pool": "batch"}],
-        "config": {"all": all, "controlPlane": plane, "pools": {"batch": motd("batch")}},
+        "apiVersion": "nodeboot/v1", "kind": "Cluster", "hosts": hosts,
+        "config": {"all": all, "controlPlane": plane},
     }))
 }
 
@@ -72,7 +74,14 @@ pub fn run(lab: &Lab) -> Result<()> {
         },
     )?;
     let [a, b, c, w1, w2, bastion] = [0, 1, 2, 3, 4, 5].map(|index| &guests[index]);
-    let file = &mut first_file(lab, a, w1)?;
+    let inner = json!({"name": "w2", "ssh": "inner", "pool": "batch"});
+    let first = [
+        host("a", a, "control-plane"),
+        host("w1", w1, "worker"),
+        inner,
+    ];
+    let file = &mut cluster_file(lab, &[OLD, KUBERNETES], &first)?;
+    file["config"]["pools"]["batch"] = motd("batch");
 
     let mut workload = create(lab, laptop, file, [a, w1, w2])?;
     refusals(lab, laptop, (w1, bastion))?;
@@ -182,9 +191,7 @@ fn create(lab: &Lab, laptop: &Laptop, file: &Value, nodes: [&Guest; 3]) -> Resul
         || {
             let unit = laptop.start("apply --allow-http")?;
             nodes[1].wait_for("it has begun to join", 400, "test -e /etc/nodeboot/token")?;
-            laptop.guest.run(&format!(
-                "kill -KILL $(systemctl show {unit} --value -p MainPID | grep -vx 0)"
-            ))?;
+            laptop.kill(&unit)?;
             nodes[1].wait_for(
                 "its command has ended too",
                 60,
