@@ -74,7 +74,7 @@ fn assert_golden(name: &str, arch: &str, configs: &str, more_facts: &str) {
     assert!(
         golden(&name) == rendered,
         "tests/golden/{name} differs. If that is meant, run this with NODEBOOT_UPDATE_GOLDEN=1.\n{}",
-        similar::TextDiff::from_lines(golden(&name), &rendered).unified_diff()
+        similar::TextDiff::from_lines(&golden(&name), &rendered).unified_diff()
     );
 }
 

@@ -6,9 +6,8 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::flags::Globals;
-use super::{Exit, config_commands, confirm, output, publish};
-use crate::config::cluster_file::ClusterFile;
-use crate::config::{Document, Problems};
+use super::{Exit, confirm, output, publish};
+use crate::config::{Document, Problems, schema};
 use crate::engine::report::Status;
 use crate::host::{Root, fs};
 use crate::inventory::backup::{self, Backup};
@@ -257,7 +256,7 @@ async fn dispatch(globals: &Globals, command: Command) -> Result<Exit> {
             let object = json!({"status": "done", "problems": [], "warnings": definition(globals).await?.warnings});
             output::either(globals.json, &object, "The cluster file is valid.\n")
         }
-        Command::Schema => config_commands::schema::<ClusterFile>(),
+        Command::Schema => output::json(&schema::of_cluster_file()).map(|()| Exit::Done),
     }
 }
 

@@ -1,4 +1,4 @@
-//! `validate`, `lock`, `sign` and `schema`: the commands that work on configs, and on no node.
+//! `validate`, `lock` and `sign`: the commands that work on configs, and on no node.
 
 use anyhow::{Result, bail};
 use serde_json::json;
@@ -44,11 +44,4 @@ pub fn sign(globals: &Globals, args: &signing::Args) -> Result<Exit> {
     let (pin, serial) = signing::sign(args)?;
     let object = json!({"status": "done", "pin": pin, "serial": serial});
     output::either(globals.json, &object, &format!("{pin}\n"))
-}
-
-pub fn schema<T: schemars::JsonSchema>() -> Result<Exit> {
-    // Draft 7 is what most editors' YAML support reads.
-    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
-    output::json(&generator.into_root_schema_for::<T>())?;
-    Ok(Exit::Done)
 }

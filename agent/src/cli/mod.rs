@@ -35,6 +35,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::stat::{Mode, umask};
 
+use crate::config::schema;
 use crate::host::fs::At;
 use crate::logging;
 use crate::setup::{self, lock_file, signing};
@@ -228,7 +229,7 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
             clap_mangen::generate_to(Cli::command(), &dir).at("write into", &dir)?;
             Ok(Exit::Done)
         }
-        Command::Schema => config_commands::schema::<crate::config::NodeConfig>(),
+        Command::Schema => output::json(&schema::of_node_config()).map(|()| Exit::Done),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "nodeboot", &mut script);

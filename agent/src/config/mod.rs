@@ -31,6 +31,7 @@ mod reading;
 pub mod rollout;
 pub mod runtimes;
 pub mod saved;
+pub mod schema;
 pub mod shape;
 pub mod skew;
 pub mod sparse;
