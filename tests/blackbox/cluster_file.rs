@@ -70,6 +70,8 @@ fn each_problem_has_its_line_and_its_path_in_the_cluster_file() {
     ] {
         validate(rest).exits(2).says("cluster.yaml:").says(expected);
     }
+    let skewed = "  - {name: w, ssh: w, config: {versions: {kubernetes: 1.34.3}}}\nconfig: {all: {versions: {kubernetes: 1.33.4}}}\n";
+    validate(skewed).exits(2).says("w: ").says("newer");
     validate("config:\n  pools: {bacth: {}}\n")
         .exits(0)
         .says("no host is in this pool");

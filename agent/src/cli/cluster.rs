@@ -43,8 +43,9 @@ pub enum Command {
     },
     /// Drain a host, take it out of the cluster and reset it
     Remove {
+        /// The name of the host's Node
         host: DnsName,
-        /// Its machine is gone for good, and is not reset
+        /// Its machine is gone for good. This is refused if it answers
         #[arg(long)]
         lost: bool,
         #[command(flatten)]
@@ -122,7 +123,7 @@ impl Yes {
             format!("This drains and resets these machines, which the file no longer has: {names}");
         if !hosts.is_empty() && !self.yes && !confirm::asked(&consequence) {
             bail!(Problems::one(format!(
-                "nothing was removed; to remove {names}, confirm on a terminal or pass --yes"
+                "nothing was removed; to remove {names}, type yes on a terminal or pass --yes"
             )));
         }
         Ok(())
@@ -378,16 +379,22 @@ fn describe_behind(hosts: &[String]) -> String {
 }
 
 fn describe(plan: &Plan) -> String {
-    let line = |Step { action, host }: &Step| match action {
-        Action::Bootstrap => format!("start a new cluster on {host}\n"),
-        Action::FinishRemoval => format!("finish removing {host}\n"),
-        Action::Reconnect => format!("reconnect {host} to the control plane\n"),
-        Action::Replace => format!("join {host} again, which has lost its disk\n"),
-        Action::Join => format!("join {host}\n"),
-        Action::Remove => format!("remove {host}, which is missing from the file\n"),
-        Action::Move => {
-            format!("remove the machine that is {host} now, and join the one that the file names\n")
-        }
+    let line = |Step { action, host }: &Step| {
+        let what = match action {
+            Action::Bootstrap => format!("start a new cluster on {host}"),
+            Action::FinishRemoval => format!("finish removing {host}"),
+            Action::Reconnect => format!("reconnect {host} to the control plane"),
+            Action::Replace => format!("join {host} again, whose machine is blank"),
+            Action::Join => format!("join {host}"),
+            Action::Remove => format!("remove {host}, which is missing from the file"),
+            Action::Move => format!("remove {host}, and join it on another machine"),
+        };
+        let destinations = Vec::from_iter(plan.destinations[host].iter().map(|it| &**it));
+        format!(
+            "{what} ({})
+",
+            destinations.join(", then ")
+        )
     };
     let mut text = String::from_iter(plan.steps.iter().map(line));
     if let Some(config) = &plan.config {

@@ -26,7 +26,7 @@ use crate::types::{Cloud, Location, Span};
 pub struct Globals {
     /// A file, a directory, a URL, userdata: or - for standard input, with an optional #sha256=HEX or
     /// #ed25519=KEY. Repeat it to merge; later wins
-    /// [default: the locations that the node follows, or else /etc/nodeboot/config.d]
+    /// [default: the locations that the node follows, or else /etc/nodeboot/config.d; for cluster: cluster.yaml]
     #[arg(long, short, global = true, value_name = "LOCATION")]
     config: Vec<String>,
     /// Work on the tree under DIR, as any user, and leave the running machine alone

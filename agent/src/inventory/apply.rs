@@ -144,9 +144,8 @@ async fn act(
         action,
         Action::Remove | Action::Move | Action::FinishRemoval
     ) {
-        // Giving a node another machine says that the old one may be gone.
         let absence = if action == Action::Move {
-            Absence::Lost
+            Absence::Expected
         } else {
             Absence::Unexplained
         };

@@ -196,7 +196,7 @@ fn first_host<'a>(hosts: &[&'a Host], seen: &HostStates) -> Result<&'a Host> {
         [(host, _), ..] => bail!(Problems::one(format!(
             "{} is a node of this cluster, and may have newer data than the backup. If the cluster works, or a restore was \
              interrupted, run `nodeboot cluster apply`. If etcd has no quorum, `nodeboot etcd members` there says how to \
-             restore from its data. To discard that data, run `nodeboot reset --wipe-data --force` on each control-plane host",
+             restore from its data. To discard that data, run `nodeboot reset --yes --wipe-data --force` on each control-plane host",
             host.name
         ))),
     }

@@ -117,8 +117,8 @@ pub async fn find<'a>(
             Err(anyhow!("{cause:#}{}", seen.describe_unreachable()))
         }
         Err(_) if serving.is_none() => bail!(Problems::one(format!(
-            "{} has the keys of a cluster, and no control-plane host is a working node of it. \
-             `nodeboot cluster restore` brings it back. To make a new, empty cluster, move that directory away",
+            "{} has the keys of a cluster, and no control-plane host of the file is a working node of it. \
+             Check their `ssh`. If their disks are lost, `nodeboot cluster restore` brings it back. To make a new, empty cluster, move that directory away",
             dir.0.display()
         ))),
         Err(cause) => Err(anyhow!(
@@ -282,7 +282,7 @@ impl Cluster {
                     .node(name)
                     .await?
                     .is_some_and(|node| entry(&node).is_alive);
-                anyhow::ensure!(!is_alive, "a machine with that name still runs");
+                anyhow::ensure!(!is_alive, "its kubelet has reported lately");
                 Ok(())
             },
         )

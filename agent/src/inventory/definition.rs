@@ -10,6 +10,8 @@ use crate::config::cluster_file::{ClusterFile, Host, Section};
 use crate::config::control_plane::MemberName;
 use crate::config::layer::Layer;
 use crate::config::saved::Loaded;
+use crate::config::skew;
+use crate::config::versions::Program;
 use crate::config::{
     self, Document, Findings, NodeConfig, Origins, Problem, Problems, Step, sparse, stream, yaml,
 };
@@ -71,7 +73,15 @@ impl Definition {
     /// Refuses a file that would give any host a bad config.
     pub fn parse(documents: Vec<Document>) -> Result<Self, Problems> {
         let texts = Vec::from_iter(documents.iter().filter_map(Document::text));
-        let (file, origins) = config::read(documents, ClusterFile::check)?;
+        let (file, origins) = config::read(documents, ClusterFile::check).map_err(|problems| {
+            // The other problems of another kind of file would only mislead.
+            let is_other_kind = problems.iter().any(|it| it.path == "kind");
+            Problems::from_iter(
+                problems
+                    .into_iter()
+                    .filter(|it| !is_other_kind || it.path == "kind"),
+            )
+        })?;
         let whole = sparse::of(&file, &origins);
         let mut sections =
             BTreeMap::from([(Layer::All, json!({})), (Layer::ControlPlane, json!({}))]);
@@ -135,8 +145,15 @@ impl Definition {
 
     /// Checks the whole config that each host gets from `layers`. Returns the warnings.
     pub fn check(&self, layers: &Texts) -> Result<Vec<String>, Problems> {
+        let of_control_plane = merged(layers, &Layer::OF_CONTROL_PLANE).unwrap_or_default();
         let check = |host: &Host| {
             let mut loaded = whole_config(layers, host)?;
+            let versions =
+                [&loaded.config, &of_control_plane].map(|it| it.version(Program::Kubelet));
+            if let [Some(own), Some(server)] = versions {
+                skew::kubelet(own, server)
+                    .map_err(|cause| Problems::one(format!("{}: {cause}", host.name)))?;
+            }
             let unlocked = lock::unlocked(&loaded.config);
             loaded
                 .config

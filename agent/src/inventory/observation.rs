@@ -17,10 +17,11 @@ use super::plan::{self, ClusterState, Step};
 use super::remote::Remote;
 use crate::clients::cluster_config::Layers;
 use crate::config::Problems;
-use crate::config::cluster_file::{ClusterFile, Host};
+use crate::config::cluster_file::{ClusterFile, Destination, Host};
 use crate::config::control_plane::MemberName;
 use crate::config::layer::Layer;
 use crate::setup::keys::Directory;
+use crate::types::DnsName;
 
 /// For checking a config while no host has a nodeboot that can tell its address.
 const UNKNOWN_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
@@ -44,6 +45,8 @@ pub struct Plan {
     pub unreachable: BTreeMap<String, String>,
     /// The Nodes that no cluster file has brought in.
     pub unmanaged: Vec<String>,
+    /// For each host that has a step: where the cluster knows it, and then where the file has it.
+    pub destinations: BTreeMap<DnsName, Vec<Destination>>,
 }
 
 impl Plan {
@@ -125,7 +128,17 @@ pub async fn observe<'a>(
     };
     let is_managed =
         |name: &str| file.host(name).is_some() || state.records.keys().any(|it| **it == *name);
+    let destinations = |Step { host, .. }: &Step| {
+        let (recorded, listed) = (
+            state.records.get(host).map(|it| &it.ssh),
+            file.host(host).map(|it| &it.ssh),
+        );
+        let mut all = Vec::from_iter(recorded.into_iter().chain(listed).cloned());
+        all.dedup();
+        (host.clone(), all)
+    };
     let plan = Plan {
+        destinations: steps.iter().map(destinations).collect(),
         unmanaged: state
             .nodes
             .keys()

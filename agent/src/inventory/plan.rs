@@ -129,7 +129,7 @@ fn mismatch(host: &Host, node: &NodeState, ca: Option<&str>) -> Option<String> {
         .as_ref()
         .filter(|it| !it.is_empty() && node.role == HostRole::Worker);
     let what = if ca.is_none() || node.ca.is_some() && node.ca.as_deref() != ca {
-        return Some("it is a node of another cluster, or of one whose control plane is lost; `nodeboot cluster restore` brings that back, and `nodeboot reset` there frees the machine".into());
+        return Some("it is a node of a cluster that no control-plane host of the file belongs to; check the hosts' `ssh`. If that control plane is lost, `nodeboot cluster restore` brings it back, and otherwise `nodeboot reset` frees this machine".into());
     } else if *name != host.name {
         "name"
     } else if node.role != host.role {
@@ -488,7 +488,9 @@ mod tests {
     #[test]
     fn a_machine_that_is_something_else_is_refused() {
         let refusal = |change: fn(&mut World)| after(change).unwrap_err();
-        assert!(refusal(|it| it.node("w").ca = Some("other".into())).contains("another cluster"));
+        assert!(
+            refusal(|it| it.node("w").ca = Some("other".into())).contains("no control-plane host")
+        );
         assert!(refusal(|it| it.file.hosts[1].role = HostRole::ControlPlane).contains("its role"));
         assert!(refusal(|it| it.file.hosts[1].pool = "batch".parse().ok()).contains("its pool"));
         assert!(refusal(|it| it.node("w").name = Some(name("v"))).contains("cluster remove v"));

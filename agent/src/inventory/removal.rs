@@ -33,6 +33,8 @@ const ETCD_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Absence {
     Unexplained,
+    /// The operator has given its node another machine, so it may be gone.
+    Expected,
     /// The operator has said that it is gone for good.
     Lost,
 }
@@ -58,8 +60,9 @@ pub async fn remove(
     let Found::Running(cluster) = cluster::find(file, &seen, secrets, remote).await? else {
         bail!(Problems::one("the cluster does not exist"));
     };
-    let role = record_of(station, &cluster.state().await?, name)?.role;
-    if file.host(name).is_none() {
+    let Record { role, ssh, .. } = record_of(station, &cluster.state().await?, name)?;
+    if file.host(name).is_none_or(|host| host.ssh != ssh) {
+        log::info!("the cluster knows {name} as {ssh}");
         confirm()?;
     }
     let cluster = remove_one(station, *cluster, &seen, name, absence).await?;
@@ -147,6 +150,11 @@ pub(super) async fn remove_one(
             check_no_other_change(&cluster, name).await?;
         }
         let is_there = is_still_the_node(&cluster, name, &record.ssh, absence, remote).await?;
+        let is_known = state.nodes.contains_key(&**name) || state.records.contains_key(name) || state.is_member(name);
+        ensure!(
+            is_there || is_known,
+            Problems::one(format!("the cluster has no node {name}, and {} is not that node; `nodeboot cluster plan` says what it is", record.ssh))
+        );
         let set_leaving = async |leaving| {
             cluster
                 .record(&[(
@@ -222,13 +230,19 @@ async fn is_still_the_node(
 ) -> Result<bool> {
     match remote.probe(ssh).await.map(|probe| probe.state.usage) {
         Ok(Usage::Node(node)) if node.is(name, &cluster.keys.pin) => {
+            ensure!(
+                absence != Absence::Lost,
+                Problems::one(format!(
+                    "{name} answers at {ssh}, so it is not lost; to remove it all the same, leave out --lost"
+                ))
+            );
             node.check_member(name).map_err(Problems::one)?;
             return Ok(true);
         }
-        Ok(Usage::Unusable(cause)) if absence != Absence::Lost => bail!(
+        Ok(Usage::Unusable(cause)) if absence == Absence::Unexplained => bail!(
             "{cause}; or leave the machine as it is, with `nodeboot cluster remove {name} --lost`"
         ),
-        Err(cause) if absence != Absence::Lost => {
+        Err(cause) if absence == Absence::Unexplained => {
             bail!(
                 "{cause:#}. If the machine is gone for good, run `nodeboot cluster remove {name} --lost`"
             )

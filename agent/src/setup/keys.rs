@@ -47,7 +47,7 @@ impl Directory {
         match plane.unwrap_or_default().secrets.0 {
             Location::Path(dir) => Ok(Self(root.follow(dir)?)),
             other => bail!(
-                "the keys are in {other}; give the directory that `init` wrote with --secrets"
+                "the keys are in {other}; name the directory with the cluster's keys with --secrets"
             ),
         }
     }
@@ -59,7 +59,9 @@ impl Directory {
     pub fn require(&self, name: &str) -> Result<String> {
         let dir = self.0.display();
         (self.read(name)?).with_context(|| {
-            format!("{dir} has no {name}; give the directory that `init` wrote with --secrets")
+            format!(
+                "{dir} has no {name}; name the directory with the cluster's keys with --secrets"
+            )
         })
     }
 

@@ -46,7 +46,8 @@ pub fn run(lab: &Lab) -> Result<()> {
         "a harmful config halts, `plan` says so, and the corrected file goes through",
         || {
             let failing = json!({"name": "fail", "command": ["/bin/false"]});
-            file["config"]["workers"] = json!({"hooks": [failing], "daemon": {"healthDeadline": "40s"}});
+            file["config"]["workers"] =
+                json!({"hooks": [failing], "daemon": {"healthDeadline": "40s"}});
             laptop.save(file)?;
             laptop.expect("apply", 1, &["halted by w"])?;
             laptop.expect("plan --check", 3, &["wait for w"])?;

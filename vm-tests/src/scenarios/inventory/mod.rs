@@ -244,6 +244,10 @@ fn refusals(lab: &Lab, laptop: &Laptop, (worker, bastion): (&Guest, &Guest)) -> 
             laptop.expect("apply --yes", 1, &["w2 was left as it is"])?;
             laptop.expect("remove w2", 1, &["--lost"])?;
             bastion.run("systemctl start ssh")?;
+            laptop.expect("remove w2 --lost", 2, &["it is not lost"])?;
+            laptop.shell("sed 's/name: w1/name: w9/' cluster.yaml >renamed.yaml")?;
+            let renamed = "remove w9 --config renamed.yaml --secrets cluster.secrets";
+            laptop.expect(renamed, 2, &["has no node w9"])?;
             laptop.expect("remove a", 2, &["no other control-plane host"])?;
             expect_nodes(&laptop.kubectl()?, "a w1 w2")
         },
