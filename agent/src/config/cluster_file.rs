@@ -29,6 +29,7 @@ enum ClusterKind {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "ClusterHost")]
 pub struct Host {
     /// The name of its Node.
     pub name: DnsName,

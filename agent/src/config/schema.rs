@@ -6,7 +6,13 @@
 use serde_json::Value;
 
 /// The definitions that only a cluster file uses.
-const OF_CLUSTER_FILE: [&str; 5] = ["ClusterKind", "Configs", "Destination", "Host", "HostRole"];
+const OF_CLUSTER_FILE: [&str; 5] = [
+    "ClusterHost",
+    "ClusterKind",
+    "Configs",
+    "Destination",
+    "HostRole",
+];
 
 pub fn of_cluster_file() -> Value {
     serde_json::from_str(include_str!("schema.json")).expect("a test has written it")
