@@ -288,7 +288,7 @@ fn kubeconfig_holds_a_short_lived_administrator() {
     let certificate = pem.parse_x509().unwrap();
     assert_eq!(
         certificate.subject().to_string(),
-        "O=system:masters, CN=oncall"
+        "O=nodeboot:admins, CN=oncall"
     );
     let validity = certificate.validity();
     // It starts five minutes early, for slow clocks.
