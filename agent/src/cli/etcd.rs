@@ -80,7 +80,6 @@ pub async fn run(globals: &Globals, command: Command) -> Result<Exit> {
             empty,
             overrides,
         } => {
-            let deadline = deadline.or_after(Duration::from_secs(1800));
             let origin = origin(from, empty)?;
             let restored = restore(&machine, etcd_member, origin, &overrides, deadline).await?;
             let text = format!(

@@ -1,7 +1,6 @@
 //! `--kubeconfig`, for the commands that work on a cluster from anywhere.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,9 +10,6 @@ use crate::config::Problems;
 use crate::host::Root;
 use crate::model::control_plane;
 use crate::setup::keys::ClusterCa;
-
-/// `--wait` may follow a rollout through a weekend.
-const LONGEST_COMMAND: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(clap::Args)]
 pub struct KubeconfigFlag {
@@ -38,7 +34,7 @@ impl KubeconfigFlag {
             && !path.exists()
             && let Ok(ca) = ClusterCa::of_node(&Root::live())
         {
-            return ca.connect_for(&control_plane::local_url(), LONGEST_COMMAND);
+            return ca.connect_for_long(&control_plane::local_url());
         }
         let path = path.to_str().context("its path is not UTF-8")?;
         let access = Access::read(&Root::live(), path)?;

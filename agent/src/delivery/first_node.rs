@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -25,8 +25,6 @@ use crate::setup::new_cluster::written;
 use crate::setup::publish::named;
 use crate::source::trust::signature::SigningKey;
 use crate::types::{DnsName, Location};
-
-const RESTORE_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// All that a cluster is, but for etcd's data.
 #[derive(Serialize, Deserialize)]
@@ -112,14 +110,7 @@ pub async fn start(
             Origin::Elsewhere(Location::Path(path.into())),
         );
         log::info!("restoring etcd's data");
-        restore::restore(
-            machine,
-            member,
-            origin,
-            &Default::default(),
-            deadline.or_after(RESTORE_TIMEOUT),
-        )
-        .await?;
+        restore::restore(machine, member, origin, &Default::default(), deadline).await?;
     }
     up::wait_until_it_works(machine, &loaded, deadline).await?;
     first_run::mark_finished(root)

@@ -21,8 +21,6 @@ use crate::config::cluster_file::Destination;
 use crate::setup::keys::ClusterCa;
 
 const DIRECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A rollout may last through a weekend.
-const LONGEST_COMMAND: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone)]
 enum Route {
@@ -80,10 +78,7 @@ impl Api {
         );
         let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await;
         let socket = socket.context("cannot listen on the loopback address")?;
-        let client = ca.connect_for(
-            &format!("https://{}", socket.local_addr()?),
-            LONGEST_COMMAND,
-        )?;
+        let client = ca.connect_for_long(&format!("https://{}", socket.local_addr()?))?;
         let shared = Arc::new((routes, remote.clone()));
         let listener = tokio::spawn(async move {
             // Each new connection begins at the next route, so a sick server costs only one attempt.

@@ -30,6 +30,8 @@ const AUTHORITIES: [(&str, &str); 3] = [
 ];
 
 const OPERATOR: &str = "nodeboot:operator";
+/// A command may follow a rollout through a weekend.
+const LONGEST_COMMAND: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub struct Directory(pub PathBuf);
 
@@ -167,8 +169,8 @@ impl ClusterCa {
     }
 
     /// The same for a command that may run for long. The credential never leaves memory.
-    pub fn connect_for(&self, server: &str, lifetime: Duration) -> Result<Kubernetes> {
-        let spec = LeafSpec::admin(OPERATOR, lifetime);
+    pub fn connect_for_long(&self, server: &str) -> Result<Kubernetes> {
+        let spec = LeafSpec::admin(OPERATOR, LONGEST_COMMAND);
         let Issued { certificate, key } = self.signer()?.issue(&spec, SystemTime::now())?;
         Kubernetes::new(&Access {
             server: server.parse()?,

@@ -26,6 +26,7 @@ use crate::types::Location;
 /// More revisions than a cluster makes between snapshots. Every watcher then finds its revision
 /// compacted, and lists again.
 const REVISION_BUMP: i64 = 1_000_000_000;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub enum Origin {
@@ -72,6 +73,7 @@ pub async fn restore(
     overrides: &Overrides,
     deadline: Deadline,
 ) -> Result<Restored> {
+    let deadline = deadline.or_after(DEFAULT_TIMEOUT);
     let what = "waiting for the daemon to finish its step";
     let lock = deadline.wait(what, member.disk.lock()).await??;
     let view = member.observe().await?;
