@@ -25,6 +25,7 @@ mod model;
 mod net;
 mod node;
 mod pki;
+mod rotation;
 mod sensitive;
 mod setup;
 mod source;

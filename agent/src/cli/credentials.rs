@@ -1,4 +1,4 @@
-//! `kubeconfig` and `secrets rotate`, and the flags of all commands that use a cluster's keys.
+//! `kubeconfig`, and the flags of all commands that use a cluster's keys.
 
 use std::path::PathBuf;
 
@@ -9,15 +9,14 @@ use super::flags::Globals;
 use super::{Exit, output};
 use crate::clients::kubernetes;
 use crate::config::Problems;
-use crate::config::control_plane::ENCRYPTION_KEYS;
 use crate::delivery::join;
 use crate::model::control_plane;
 use crate::node::generations;
 use crate::pki::MASTERS;
-use crate::pki::encryption::Rotation;
+use crate::pki::key_files::Keys;
+use crate::pki::key_history::KeyName;
 use crate::setup::access::{ADMIN_FILE, AdminAccess};
 use crate::setup::keys::{ClusterCa, Directory};
-use crate::setup::rotation;
 use crate::types::{HttpUrl, Line, Span};
 
 /// On a control-plane node neither flag is needed.
@@ -36,11 +35,30 @@ impl Cluster {
         (self.server.as_ref()).map_or_else(control_plane::local_url, HttpUrl::trimmed)
     }
 
-    async fn dir(&self, globals: &Globals) -> Result<Directory> {
-        match &self.secrets {
-            Some(dir) => Ok(Directory(std::path::absolute(dir)?)),
-            None => Directory::of_node(&globals.machine().await?.root),
+    /// The one that `--secrets` names.
+    pub fn directory(&self) -> Result<Option<Directory>> {
+        let dir = self.secrets.as_ref().map(std::path::absolute).transpose()?;
+        Ok(dir.map(Directory))
+    }
+
+    /// A control-plane node has saved them with its config, wherever it read them from.
+    pub async fn keys(&self, globals: &Globals) -> Result<Keys> {
+        let unusable = |cause| Problems::one(format!("{cause:#}"));
+        let keys = match self.directory()? {
+            Some(dir) => dir.keys().map_err(unusable)?,
+            None => {
+                let saved = generations::saved_config(&globals.machine().await?.root);
+                saved.ok().and_then(|it| it.keys()).ok_or_else(|| {
+                    Problems::one(
+                        "run this as root on a control-plane node, or give --secrets and --server",
+                    )
+                })?
+            }
+        };
+        for name in KeyName::SIGNING {
+            keys.id(name).map_err(unusable)?;
         }
+        Ok(keys)
     }
 
     /// What this node's config says, or the kubeconfig that `cluster apply` keeps with the keys.
@@ -66,8 +84,8 @@ impl Cluster {
     }
 
     pub async fn ca(&self, globals: &Globals) -> Result<ClusterCa> {
-        match self.secrets {
-            Some(_) => self.dir(globals).await?.cluster_ca(),
+        match self.directory()? {
+            Some(dir) => dir.cluster_ca(),
             None => ClusterCa::of_node(&globals.machine().await?.root),
         }
     }
@@ -113,32 +131,4 @@ pub async fn kubeconfig(globals: &Globals, args: Kubeconfig) -> Result<Exit> {
     let name = Some(kubernetes::SERVER_NAME);
     let text = ca.kubeconfig(&server, name, (&args.user, &groups), args.ttl.0)?;
     output::either(globals.json, &json!({"kubeconfig": text}), &text)
-}
-
-#[derive(clap::Subcommand)]
-pub enum Secrets {
-    /// Take the next of three steps that replace the key which encrypts Secrets
-    Rotate(Cluster),
-}
-
-pub async fn secrets(globals: &Globals, Secrets::Rotate(cluster): Secrets) -> Result<Exit> {
-    let (dir, server) = (cluster.dir(globals).await?, cluster.server());
-    let advanced = rotation::advance(&dir, &server);
-    let rotation = globals
-        .deadline()
-        .bound("rotating the key", advanced)
-        .await??;
-    let next = format!(
-        "Copy {ENCRYPTION_KEYS} to every control-plane node and to your backup, run `nodeboot apply` on one of them at a time, then run this again."
-    );
-    let text = match rotation {
-        Rotation::Added => format!("Step 1 of 3: a new key is added. {next}\n"),
-        Rotation::Promoted => {
-            format!("Step 2 of 3: the new key is the one that encrypts. {next}\n")
-        }
-        Rotation::Idle => format!(
-            "Step 3 of 3: every Secret has the new key. Copy {ENCRYPTION_KEYS} once more; nothing needs applying.\n"
-        ),
-    };
-    output::either(globals.json, &json!({"rotation": rotation}), &text)
 }

@@ -22,6 +22,7 @@ mod plan;
 mod publish;
 mod reset;
 mod rollout;
+mod rotation;
 mod status;
 mod token;
 mod unit_commands;
@@ -105,9 +106,12 @@ enum Command {
     Token(token::Command),
     /// Print a short-lived kubeconfig for a user
     Kubeconfig(credentials::Kubeconfig),
+    /// Rotate the cluster's CAs and its service-account key
+    #[command(subcommand)]
+    Ca(rotation::Ca),
     /// Rotate the key that encrypts Secrets
     #[command(subcommand)]
-    Secrets(credentials::Secrets),
+    Secrets(rotation::Secrets),
     /// Run the service that manages the node
     Daemon,
     /// Operate etcd, on a control-plane node
@@ -210,7 +214,8 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Init(args) => init::run(globals, &args).await,
         Command::Token(command) => token::run(globals, command).await,
         Command::Kubeconfig(args) => credentials::kubeconfig(globals, args).await,
-        Command::Secrets(command) => credentials::secrets(globals, command).await,
+        Command::Ca(command) => rotation::ca(globals, command).await,
+        Command::Secrets(command) => rotation::secrets(globals, command).await,
         Command::Daemon => unit_commands::daemon(globals).await,
         Command::Etcd(command) => etcd::run(globals, command).await,
         Command::Enrol => unit_commands::enrol(globals).await,

@@ -3,11 +3,13 @@
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
-use super::kubernetes::{ConfigMap, ObjectMeta};
+use super::kubernetes::{ConfigMap, Kubernetes};
 use crate::config::{self, Document};
+use crate::model::addons::TRUST_KEY;
 use crate::net::retry::{Fault, retry};
 use crate::net::{Body, Deadline, http, tls};
 use crate::pki::kubeconfig;
+use crate::pki::trust::SignedStatement;
 use crate::types::HttpUrl;
 
 const PATH: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -34,16 +36,27 @@ pub async fn untrusted_authority(server: &HttpUrl, deadline: Deadline) -> Result
     retry(&what, deadline, attempt).await.context(what)
 }
 
-/// The ConfigMap's metadata, from a server whose certificate `authority` signed.
-pub async fn metadata(server: &HttpUrl, authority: &str) -> Result<ObjectMeta> {
+/// From a server whose certificate `authority` signed.
+pub async fn read_anonymously(server: &HttpUrl, authority: &str) -> Result<ConfigMap> {
     let client = http::direct(tls::trusting(authority)?.with_no_client_auth()).build()?;
     let request = client.get(format!("{}{PATH}", server.trimmed()));
     let body = async {
         let response = http::success(http::send(request, http::IDLE).await?)?;
         (Body::response(response, http::IDLE)?.collect(SIZE_LIMIT)).await
     };
-    let config_map: ConfigMap = serde_json::from_slice(&body.await.map_err(Fault::into_cause)?)?;
-    Ok(config_map.metadata)
+    Ok(serde_json::from_slice(
+        &body.await.map_err(Fault::into_cause)?,
+    )?)
+}
+
+pub async fn read(api: &Kubernetes) -> Result<ConfigMap> {
+    let path = Vec::from_iter(PATH.split('/').skip(1));
+    api.get(&path).await?.context("there is no cluster-info")
+}
+
+/// `None` unless nodeboot has rotated the cluster's keys.
+pub fn statement(info: &ConfigMap) -> Option<SignedStatement> {
+    serde_json::from_str(info.get(TRUST_KEY)?).ok()
 }
 
 fn authority_in(config_map: &[u8]) -> Option<String> {
@@ -53,5 +66,8 @@ fn authority_in(config_map: &[u8]) -> Option<String> {
         bytes: config_map.get("kubeconfig")?.into(),
     };
     let (parsed, _) = config::read::<Value>(vec![document], |_, _| ()).ok()?;
-    kubeconfig::authority_of(&parsed)
+    // A pin may be from before a rotation.
+    let earlier = statement(&config_map).and_then(|it| it.unverified().ok());
+    let earlier = earlier.into_iter().flat_map(|it| it.cross_certificates);
+    Some(kubeconfig::authority_of(&parsed)? + &String::from_iter(earlier.map(|it| it.issuer)))
 }

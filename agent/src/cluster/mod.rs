@@ -10,6 +10,7 @@ pub mod etcd;
 pub mod joining;
 mod own_addresses;
 pub mod rollout;
+pub mod rotation;
 mod services;
 #[cfg(test)]
 mod test_tls;

@@ -10,14 +10,16 @@ use super::discovery::{ControlPlaneKeys, Discovery, on_disk};
 use super::enrolment::JoinVerifier;
 use super::etcd::{EtcdMember, SnapshotStore, random_id};
 use super::joining::JoinService;
+use super::rotation::KeyService;
 use crate::config::saved::Loaded;
 use crate::host::etcd_disk::EtcdDisk;
 use crate::host::saved;
 use crate::model::discovery::Names;
-use crate::model::{authorities, cluster_keys, etcd, join};
+use crate::model::{cluster_keys, etcd, join};
 use crate::net::Deadline;
 use crate::node::{Machine, generations, privileges, sources};
-use crate::pki::{Authority, pin};
+use crate::pki::Authority;
+use crate::pki::key_history::KeyName;
 use crate::source::Sources;
 use crate::stored::snapshot_name::ClusterFingerprint;
 
@@ -33,6 +35,8 @@ pub struct Services {
     pub join_verifier: Option<Arc<JoinVerifier>>,
     /// On a control-plane node of a cluster that holds its nodes' config.
     pub join_service: Option<Arc<JoinService>>,
+    /// On a control-plane node.
+    pub key_service: Option<Arc<KeyService>>,
     pub addresses: OwnAddresses,
     /// How many changes are halted. Only the coordinator writes it.
     pub halts: AtomicU64,
@@ -44,16 +48,17 @@ impl Services {
         let loaded = generations::saved_config(&machine.root)?;
         let (config, secrets) = (&loaded.config, &loaded.secrets);
         let membership = config.control_plane.as_ref().map(|plane| {
-            let files = |stem| {
-                authorities::files(plane, secrets, stem).context("the saved config has no keys")
-            };
+            let files = plane
+                .keys(secrets)
+                .context("the saved config has no keys")?;
             let member = plane.member.as_deref();
             let member =
                 member.context("no etcd volume has named this member; run `nodeboot apply`")?;
             let keys = ControlPlaneKeys {
                 member: member.into(),
-                cluster: files(authorities::CLUSTER)?,
-                etcd: files(authorities::ETCD)?,
+                cluster: files.authority(KeyName::Cluster),
+                etcd: files.authority(KeyName::Etcd),
+                history: files.history()?,
             };
             anyhow::Ok((keys, plane.members()))
         });
@@ -75,9 +80,10 @@ impl Services {
                 sources.cloud.clone(),
             )));
         }
-        let etcd_ca = membership
-            .as_ref()
-            .map(|(keys, _)| pin::of_pem(&keys.etcd.certificate));
+        let etcd_ca = membership.as_ref().map(|(keys, _)| {
+            keys.history
+                .first_pin(KeyName::Etcd, &keys.etcd.certificate)
+        });
         let mut member_list = saved::member_list(&machine.root)?;
         if member_list.instance.is_empty() {
             member_list.instance = random_id()?;
@@ -115,7 +121,10 @@ impl Services {
                 cluster_keys::of(&loaded).context("the saved config has no keys")?,
             )?));
         }
+        let key_service = (config.control_plane.as_ref().zip(loaded.keys()))
+            .map(|(plane, keys)| Arc::new(KeyService::new(&machine.root, plane, keys)));
         Ok(Self {
+            key_service,
             addresses: OwnAddresses::new(config.clone(), machine.instance.saved()),
             loaded,
             sources,

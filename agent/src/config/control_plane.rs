@@ -14,6 +14,7 @@ use super::components::{
 use super::identities::Identities;
 use super::rollout::Rollout;
 use super::{Findings, at};
+use crate::pki::key_files::Keys;
 use crate::types::{
     DnsName, Location, Reference, Secret, Secrets, Source, Span, checked_text, expect, made_of,
 };
@@ -145,7 +146,17 @@ impl ControlPlane {
         Some(crate::types::text_lossy(secrets.0.get(&self.file(name))?).into_owned())
     }
 
-    fn file(&self, name: &str) -> Reference {
+    /// All the files of the secrets directory, if they were read.
+    pub fn keys(&self, secrets: &Secrets) -> Option<Keys> {
+        let file = |name: &str| Some((name.into(), self.secret(name, secrets)?));
+        SECRET_FILES
+            .into_iter()
+            .map(file)
+            .collect::<Option<_>>()
+            .map(Keys)
+    }
+
+    pub fn file(&self, name: &str) -> Reference {
         let location = match &self.secrets.0 {
             Location::Secret(prefix) => Location::Secret(prefix.child(name)),
             Location::Object(prefix) => Location::Object(prefix.child(name)),

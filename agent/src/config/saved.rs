@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::profile::Profile;
 use super::{Document, Findings, NodeConfig, Origins, Problems, read, sparse};
+use crate::pki::key_files::Keys;
+use crate::pki::trust::Trust;
 use crate::source::revision::Revision;
 use crate::stored::{Stored, Unreadable, files};
 use crate::types::{Reference, SecretName, Secrets, ShortDigest};
@@ -32,6 +34,8 @@ pub struct Loaded {
     pub config: NodeConfig,
     pub profile: Profile,
     pub secrets: Secrets,
+    /// What a key rotation has made of the cluster's CA.
+    pub trust: Option<Trust>,
     pub scope: Scope,
     pub origins: Origins,
     pub pending_records: Vec<PendingRecord>,
@@ -78,6 +82,8 @@ struct Saved {
     secrets: BTreeMap<Reference, String>,
     #[serde(default)]
     feed: Feed,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    trust: Option<Trust>,
 }
 
 impl Stored for Saved {
@@ -106,6 +112,7 @@ impl Saved {
             scope: self.scope,
             origins,
             feed: self.feed,
+            trust: self.trust,
             ..Loaded::default()
         })
     }
@@ -128,6 +135,16 @@ impl Loaded {
 
     pub fn documents(&self) -> Vec<ShortDigest> {
         self.revisions.iter().map(|revision| revision.id).collect()
+    }
+
+    /// `None` on a worker, and until they are read.
+    pub fn keys(&self) -> Option<Keys> {
+        self.config.control_plane.as_ref()?.keys(&self.secrets)
+    }
+
+    /// Tells the phases of key rotations apart, as far as they concern this node.
+    pub fn keys_digest(&self) -> Option<ShortDigest> {
+        (self.keys().as_ref().map(Keys::digest)).or(self.trust.as_ref().map(Trust::digest))
     }
 
     /// The secrets that are not behind a reference.
@@ -163,6 +180,7 @@ impl Loaded {
             sparse: true,
             secrets: self.secrets.0.iter().map(encode).collect(),
             feed: self.feed.clone(),
+            trust: self.trust.clone(),
         }
     }
 
@@ -182,7 +200,7 @@ impl Loaded {
     /// Whether both give the same node, however they are spelled.
     pub fn is_same(&self, other: &Self) -> bool {
         (&self.config, &self.secrets, &self.scope) == (&other.config, &other.secrets, &other.scope)
-            && self.profile == other.profile
+            && (&self.profile, &self.trust) == (&other.profile, &other.trust)
             && (self.feed == other.feed || !self.config.has_daemon())
     }
 

@@ -12,6 +12,7 @@ use crate::cluster::etcd::EtcdMember;
 use crate::cluster::etcd::health::Problem;
 use crate::host::Root;
 use crate::pki::Validity;
+use crate::pki::key_files::Keys;
 
 #[derive(Default)]
 struct Exposition(String);
@@ -104,6 +105,12 @@ pub fn text(
     let ends = periods.iter().map(|(path, it)| (path, seconds(it.end)));
     out.family("certificate_expiry_timestamp_seconds", help, "path", ends);
     if let Some(services) = services {
+        let ends = Vec::from_iter(services.loaded.keys().iter().flat_map(Keys::authority_ends));
+        let ends = ends
+            .iter()
+            .map(|(name, end)| (name.argument(), seconds(*end)));
+        let help = "When a CA whose key this control-plane node has expires.";
+        out.family("ca_expiry_timestamp_seconds", help, "ca", ends);
         let help = "Control-plane nodes whose discovery records are current.";
         out.gauge("live_members", help, services.discovery.live().len() as u64);
         if services.discovery.member.is_some() {

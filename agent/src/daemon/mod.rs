@@ -11,6 +11,7 @@ mod etcd_events;
 mod metrics;
 mod node_reporter;
 mod overlay;
+mod reissue;
 mod rendered;
 mod service_restarts;
 mod shared_status;
@@ -29,7 +30,7 @@ use crate::cluster::{Services, controllers, dns, etcd};
 use crate::host::{heap, saved};
 use crate::net::listener;
 use crate::node::{Machine, generations, privileges};
-use crate::pki::pin;
+use crate::pki::key_history::KeyName;
 use changes::ChangeLoop;
 use changes::polling::Poller;
 use rendered::LastRendered;
@@ -90,6 +91,7 @@ pub async fn run(machine: Machine) -> Result<()> {
             poller.run(triggers, &readings),
             changes.run(),
             service_restarts::run(root, interval, etcd_member, status, rendered, converge),
+            reissue::run(root, loaded, status, rendered),
             certificate_reload::run(root, config, rendered),
             spot_and_warm_pool::run(machine, status, rendered, converge),
             node_reporter::run(root, config, status, rendered, &own_node_sender),
@@ -133,16 +135,16 @@ async fn serve_cluster(
         let port = discovery.settings.port;
         let socket = (listener::bind_any(port).await)
             .with_context(|| format!("cannot listen on port {port}; see discovery.port"))?;
-        let (member, verifier) = (etcd_member.clone(), services.join_verifier.clone());
+        let member = etcd_member.clone();
         let status = Arc::new(move || Some(serde_json::json!(member.as_ref()?.status())));
-        let joining = services.join_service.clone();
-        tokio::spawn(server::serve(
-            socket,
-            discovery.clone(),
+        let routes = server::Routes {
+            discovery: discovery.clone(),
             status,
-            verifier,
-            joining,
-        ));
+            verifier: services.join_verifier.clone(),
+            joining: services.join_service.clone(),
+            keys: services.key_service.clone(),
+        };
+        tokio::spawn(server::serve(socket, routes));
     }
     let etcd = async {
         if let Some(member) = etcd_member {
@@ -154,6 +156,11 @@ async fn serve_cluster(
             service.run(&triggers.poll).await;
         }
     };
+    let keys = async {
+        if let Some(service) = &services.key_service {
+            service.run(&triggers.poll).await;
+        }
+    };
     let endless = async {
         tokio::join!(
             exchange::run(discovery, addresses, etcd_member.as_deref(), converge),
@@ -161,12 +168,14 @@ async fn serve_cluster(
             on_disk::save_proof(&machine.root, discovery),
             etcd,
             joining,
+            keys,
             controllers::run(machine, loaded, authority, addresses, &services.halts),
             hints::run(discovery, addresses, &sources.cloud)
         );
         Ok(())
     };
-    let ca_pin = pin::of_pem(authority)?;
+    let history = loaded.keys().map(|keys| keys.history()).transpose()?;
+    let ca_pin = (history.unwrap_or_default()).first_pin(KeyName::Cluster, authority)?;
     let dns = dns::run(discovery.clone(), ca_pin, &loaded.secrets, &sources.cloud);
     tokio::try_join!(dns, endless).map(drop)
 }

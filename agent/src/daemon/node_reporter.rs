@@ -169,6 +169,7 @@ fn rollout_report(
     progress.poll_interval = config.daemon.poll_interval.0.as_secs();
     progress.version = env!("CARGO_PKG_VERSION").into();
     progress.pause_image.clone_from(&watched.pause_image);
+    progress.keys.clone_from(&node_status.keys);
     Some(report)
 }
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::rollout::report::Report;
+use crate::cluster::rotation::KeyReport;
 use crate::config::daemon::Permission;
 use crate::host::{Root, saved};
 use crate::node::change::probes::{self, Failure};
@@ -51,6 +52,8 @@ pub struct NodeStatus {
     /// What the change loop has for the coordinator. `None` before its first step.
     #[serde(skip)]
     pub report: Option<Report>,
+    #[serde(skip)]
+    pub keys: Option<KeyReport>,
     /// Why etcd does not work or is not backed up. No rollback or rollout goes by it.
     pub etcd_errors: Vec<String>,
     /// The newest, oldest first.

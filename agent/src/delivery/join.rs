@@ -20,7 +20,7 @@ use crate::config::node::LabelValue;
 use crate::config::saved::Loaded;
 use crate::config::{Document, NodeConfig, Problems};
 use crate::host::etcd_disk::EtcdDisk;
-use crate::host::{Root, fs};
+use crate::host::{Root, fs, saved};
 use crate::logging;
 use crate::model::join::CA;
 use crate::net::Deadline;
@@ -28,6 +28,7 @@ use crate::node::plan::Diff;
 use crate::node::{Machine, generations, layers};
 use crate::pki::pin;
 use crate::pki::token::PinnedToken;
+use crate::pki::trust::Statement;
 use crate::setup::new_cluster::written;
 use crate::setup::pack::Bundle;
 use crate::setup::publish::named;
@@ -266,8 +267,11 @@ fn check_earlier_state(
     token: &PinnedToken,
 ) -> Result<()> {
     let keys = root.text(format!("{SECRETS_DIR}/ca.crt"))?;
-    let has_other_ca =
-        |pem: &str| !pem.is_empty() && !pin::all(pem).contains(&token.ca.to_string());
+    let pin = token.ca.to_string();
+    let has_other_ca = |pem: &str| !pem.is_empty() && !pin::all(pem).contains(&pin);
+    // The node may have heard of a rotation, and not have applied it.
+    let statement = saved::read_or_none::<Statement>(root);
+    let is_rotated = statement.is_some_and(|it| it.trust.pins.contains(&pin));
     let cause = match progress {
         Progress::Done(own, _) if own.control_plane.is_some() && role == Role::Worker => {
             bail!(Problems::one(
@@ -280,7 +284,7 @@ fn check_earlier_state(
             "this machine is a node in another role already"
         }
         _ if has_other_ca(&keys) => "this machine has the keys of another cluster",
-        Progress::Begun(_) | Progress::Done(..) if has_other_ca(&root.text(CA)?) => {
+        Progress::Begun(_) | Progress::Done(..) if has_other_ca(&root.text(CA)?) && !is_rotated => {
             "this machine is a node of another cluster"
         }
         Progress::Begun(own) if own.etcd.bootstrap_until.is_some() => {

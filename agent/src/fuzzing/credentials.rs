@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::{Parser, Target, files, gzip, round_trip, text, texts};
 use crate::assets::lock::find_checksum;
 use crate::pki::encryption::EncryptionKeys;
+use crate::pki::key_history::KeyName;
 use crate::pki::token::BootstrapToken;
 use crate::pki::{self, Authority, Csr, LeafSpec, PrivateKey, Subject, Usage, Validity};
 use crate::source::trust::Pinned;
@@ -40,7 +41,14 @@ pub const CREDENTIALS: Target = Target {
             Vec::from_iter(blocks.map(|text| last(text).unwrap().into_contents()))
         }),
         Parser::new(
-            |data| EncryptionKeys::parse(data).ok()?.advanced().ok().map(drop),
+            |data| {
+                EncryptionKeys::parse(data)
+                    .ok()?
+                    .history
+                    .first_pin(KeyName::Cluster, "")
+                    .ok()
+                    .map(drop)
+            },
             || texts(&[&EncryptionKeys::generate().unwrap().to_json()]),
         ),
         Parser::new(short_text, || {

@@ -49,6 +49,7 @@ static CONTROL_PLANE: LazyLock<Discovery> = LazyLock::new(|| {
         member: "a".into(),
         cluster: AUTHORITY.clone(),
         etcd: AUTHORITY.clone(),
+        history: Default::default(),
     }));
     let presence = Presence {
         addresses: vec![[192, 0, 2, 1].into(), [1; 16].into()],

@@ -96,10 +96,11 @@ pub async fn restore(
         secrets,
         remote,
     } = station;
-    let (file, keys) = (&definition.file, ClusterKeys::new(&backup.keys)?);
-    keys.check_copy(secrets)?;
+    let file = &definition.file;
+    // The workers would refuse a control plane that has keys from before a rotation.
+    let keys = ClusterKeys::new(&backup.keys)?.or_newer_in(secrets)?;
     let mut seen = HostStates::ask(&file.hosts, remote).await?;
-    plan::check_hosts(file, &seen, Some(&keys.pin))?;
+    plan::check_hosts(file, &seen, Some(&keys.pins))?;
     let hosts = Vec::from_iter(file.control_plane());
     let first = first_host(&hosts, &seen)?;
     let mut layers =

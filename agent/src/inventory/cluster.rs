@@ -86,7 +86,9 @@ pub async fn find<'a>(
             });
         }
         (Some(kept), Some(host), _)
-            if seen.node(host).and_then(|it| it.ca.as_ref()) == Some(&kept.pin) =>
+            if seen
+                .node(host)
+                .is_some_and(|it| it.has_keys(&kept.pins, kept.step)) =>
         {
             kept
         }

@@ -156,11 +156,11 @@ async fn answer(
             Value::Null
         }
         Request::Reconnect(address) => json!(reconnect(root, address).await?),
-        Request::Reset { name, ca } => {
+        Request::Reset { name, pins } => {
             let Usage::Node(node) = inspect(machine)?.usage else {
                 bail!("the machine is no longer a node");
             };
-            ensure!(node.is(&name, &ca), "the machine has become another node");
+            ensure!(node.is(&name, &pins), "the machine has become another node");
             leaving::check(machine, deadline).await?;
             let data = match node.role {
                 HostRole::ControlPlane => reset::Data::Wipe,
@@ -179,8 +179,8 @@ async fn answer(
 
 /// A node of the old control plane has newer data than a backup, and would give it up for the restored data.
 async fn check_gone(former: &[IpAddr], cluster: &ClusterFiles) -> Result<()> {
-    let (pin, own) = (
-        ClusterKeys::new(&cluster.keys)?.pin,
+    let (pins, own) = (
+        ClusterKeys::new(&cluster.keys)?.pins,
         net::addresses::primary().addresses,
     );
     let layers = Texts(cluster.layers.0.clone()).into_layers();
@@ -191,7 +191,7 @@ async fn check_gone(former: &[IpAddr], cluster: &ClusterFiles) -> Result<()> {
         let offered = client::offered_authority((*address, port).into())
             .await
             .ok()?;
-        pin::all(&offered).contains(&pin).then_some(*address)
+        (!pin::all(&offered).is_disjoint(&pins)).then_some(*address)
     };
     let others = former.iter().filter(|it| !own.contains(it));
     if let Some(address) = join_all(others.map(answers))
@@ -241,7 +241,9 @@ fn node(root: &Root, config: &NodeConfig, arrival: Arrival) -> Result<Usage> {
         Some(_) => (HostRole::ControlPlane, format!("{SECRETS_DIR}/ca.crt")),
         None => (HostRole::Worker, CA.into()),
     };
+    let keys = Directory(root.follow(SECRETS_DIR)?).keys();
     Ok(Usage::Node(NodeState {
+        key_step: keys.and_then(|it| it.history()).map_or(0, |it| it.step),
         name: name::current(root, config),
         member: config
             .control_plane

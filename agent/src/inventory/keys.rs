@@ -1,5 +1,6 @@
 //! The cluster's keys, and the directory in which the operator's machine keeps a copy.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -8,6 +9,8 @@ use anyhow::{Context, Result, bail};
 use crate::config::Problems;
 use crate::config::control_plane::{SECRET_FILES, SIGNING_KEY};
 use crate::host::fs;
+use crate::node::admin_kubeconfig;
+use crate::pki::key_files::Keys;
 use crate::pki::{Issued, pin};
 use crate::setup::access::{ADMIN_FILE, ADMIN_LIFETIME, AdminAccess};
 use crate::setup::gitignore;
@@ -20,7 +23,10 @@ const CA: &str = "ca.crt";
 pub struct ClusterKeys {
     pub files: KeyFiles,
     pub ca: ClusterCa,
-    pub pin: String,
+    /// Of every CA that the cluster has had.
+    pub pins: BTreeSet<String>,
+    /// Rises with each phase of a key rotation.
+    pub step: u64,
     pub signing: SigningKey,
 }
 
@@ -41,12 +47,15 @@ impl ClusterKeys {
             ))
         };
         let files: KeyFiles = names().map(file).collect::<Result<_>>()?;
+        let history = Keys(files.clone()).history()?;
+        pin::of_pem(&files[CA]).context(CA)?;
         Ok(Self {
             ca: ClusterCa(Issued {
                 certificate: files[CA].clone(),
                 key: files["ca.key"].clone(),
             }),
-            pin: pin::of_pem(&files[CA]).context(CA)?,
+            pins: history.cluster_pins(&files[CA]),
+            step: history.step,
             signing: SigningKey::from_pem(&files[SIGNING_KEY]).context(SIGNING_KEY)?,
             files,
         })
@@ -80,7 +89,7 @@ impl ClusterKeys {
 
     /// Refuses a directory with another cluster's keys.
     pub fn check_copy(&self, dir: &Directory) -> Result<()> {
-        if Self::read(dir)?.is_some_and(|kept| kept.pin != self.pin) {
+        if Self::read(dir)?.is_some_and(|kept| kept.pins.is_disjoint(&self.pins)) {
             bail!(Problems::one(format!(
                 "{} has the keys of another cluster; move it away, or name this one's with --secrets",
                 dir.0.display()
@@ -89,16 +98,30 @@ impl ClusterKeys {
         Ok(())
     }
 
-    /// Writes the files that `dir` lacks. One that it has may be ahead of the nodes', in a key rotation.
+    /// These keys, or those in `dir` if they have been rotated since.
+    pub fn or_newer_in(self, dir: &Directory) -> Result<Self> {
+        self.check_copy(dir)?;
+        let newer = Self::read(dir)?.filter(|kept| kept.step > self.step);
+        Ok(newer.unwrap_or(self))
+    }
+
+    /// Writes the files that `dir` lacks, and all of them if it has missed a key rotation.
     pub fn save(&self, dir: &Directory) -> Result<()> {
         if dir.read(CA)?.is_none() {
             fs::create_dir(&dir.0, Mode::PRIVATE_DIR)?;
             gitignore::add(&dir.0, &Vec::from_iter(names().chain([ADMIN_FILE])))?;
         }
+        let is_behind =
+            Self::read(dir).is_ok_and(|kept| kept.is_some_and(|it| it.step < self.step));
         for name in names().rev() {
             if dir.read(name)?.is_none() {
                 dir.write(name, &self.files[name])?;
             }
+        }
+        if is_behind {
+            let keys = Keys(self.files.clone());
+            admin_kubeconfig::reissue(&kubeconfig(dir), &keys)?;
+            dir.update(&keys)?;
         }
         Ok(())
     }

@@ -81,7 +81,7 @@ pub async fn observe<'a>(
     let found = cluster::find(file, &seen, secrets, remote).await?;
     let (state, steps) = match &found {
         Found::Running(cluster) => {
-            plan::check_hosts(file, &seen, Some(&cluster.keys.pin))?;
+            plan::check_hosts(file, &seen, Some(&cluster.keys.pins))?;
             let state = cluster.state().await?;
             let steps = plan::for_cluster(file, &seen, &state);
             plan::check_steps(file, &seen, &state, &steps)?;
@@ -89,7 +89,7 @@ pub async fn observe<'a>(
         }
         Found::Nothing { first, keys } => {
             let has_begun = seen.node(first).is_some();
-            plan::check_hosts(file, &seen, has_begun.then_some(&keys.pin))?;
+            plan::check_hosts(file, &seen, has_begun.then_some(&keys.pins))?;
             (
                 ClusterState::default(),
                 plan::for_new_cluster(file, &seen, first),

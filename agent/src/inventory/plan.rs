@@ -90,11 +90,11 @@ pub struct Step {
     pub host: DnsName,
 }
 
-/// Refuses hosts that are something else than the file says. `ca` is the cluster's pin, if it has one.
+/// Refuses hosts that are something else than the file says. `pins` are those of the cluster, if there is one.
 pub fn check_hosts(
     file: &ClusterFile,
     seen: &HostStates,
-    ca: Option<&str>,
+    pins: Option<&BTreeSet<String>>,
 ) -> Result<(), Problems> {
     let (mut machines, mut problems) = (BTreeMap::new(), Vec::new());
     for host in &file.hosts {
@@ -107,7 +107,7 @@ pub fn check_hosts(
         ) {
             (Some(other), _) => Some(format!("it is the same machine as {other}")),
             (None, Usage::Unusable(cause)) => Some(cause.clone()),
-            (None, Usage::Node(node)) => mismatch(host, node, ca),
+            (None, Usage::Node(node)) => mismatch(host, node, pins),
             (None, Usage::Blank) => None,
         };
         problems.extend(
@@ -122,13 +122,13 @@ pub fn check_hosts(
     }
 }
 
-fn mismatch(host: &Host, node: &NodeState, ca: Option<&str>) -> Option<String> {
+fn mismatch(host: &Host, node: &NodeState, pins: Option<&BTreeSet<String>>) -> Option<String> {
     let name = node.name.as_ref().unwrap_or(&host.name);
     let pool = node
         .pool
         .as_ref()
         .filter(|it| !it.is_empty() && node.role == HostRole::Worker);
-    let what = if ca.is_none() || node.ca.is_some() && node.ca.as_deref() != ca {
+    let what = if pins.is_none_or(|pins| !node.ca.iter().all(|own| pins.contains(own))) {
         return Some("it is a node of a cluster that no control-plane host of the file belongs to; check the hosts' `ssh`. If that control plane is lost, `nodeboot cluster restore` brings it back, and otherwise `nodeboot reset` frees this machine".into());
     } else if *name != host.name {
         "name"
@@ -337,6 +337,7 @@ mod tests {
                     member: None,
                     pool: None,
                     ca: Some(CA.into()),
+                    key_step: 0,
                     arrival: Arrival::Done,
                     control_plane: vec![self::address(1)],
                 };
@@ -390,7 +391,7 @@ mod tests {
         let mut world = World::new();
         change(&mut world);
         let World { file, seen, state } = &world;
-        check_hosts(file, seen, Some(CA)).map_err(|it| it.to_string())?;
+        check_hosts(file, seen, Some(&[CA.into()].into())).map_err(|it| it.to_string())?;
         let steps = for_cluster(file, seen, state);
         check_steps(file, seen, state, &steps).map_err(|it| it.to_string())?;
         Ok(steps.iter().map(|it| it.action).collect())

@@ -3,6 +3,7 @@
 //! A request is one line of JSON on standard input. A host may run an older release, so a change
 //! here may only add requests, and fields that have a default.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -57,10 +58,10 @@ pub enum Request {
     },
     /// Tells a worker where the control plane is now, and has its kubelet register again.
     Reconnect(IpAddr),
-    /// Only if it is still this node, of the cluster with this pin.
+    /// Only if it is still this node, of the cluster with these pins.
     Reset {
         name: DnsName,
-        ca: String,
+        pins: BTreeSet<String>,
     },
 }
 
@@ -89,14 +90,21 @@ pub struct NodeState {
     pub pool: Option<LabelValue>,
     /// The pin of its cluster's CA, once it has that.
     pub ca: Option<String>,
+    /// How far a control-plane node's keys have been rotated.
+    #[serde(default)]
+    pub key_step: u64,
     pub arrival: Arrival,
     /// The control plane's addresses, as it last knew them.
     pub control_plane: Vec<IpAddr>,
 }
 
 impl NodeState {
-    pub fn is(&self, name: &DnsName, ca: &str) -> bool {
-        self.name.as_ref() == Some(name) && self.ca.as_deref().is_none_or(|own| own == ca)
+    pub fn has_keys(&self, pins: &BTreeSet<String>, step: u64) -> bool {
+        self.ca.as_ref().is_some_and(|own| pins.contains(own)) && self.key_step == step
+    }
+
+    pub fn is(&self, name: &DnsName, pins: &BTreeSet<String>) -> bool {
+        self.name.as_ref() == Some(name) && self.ca.as_ref().is_none_or(|own| pins.contains(own))
     }
 
     /// A node that joined by hand may have chosen another name for its etcd member.

@@ -189,7 +189,7 @@ pub(super) async fn remove_one(
         if is_there {
             let request = Request::Reset {
                 name: name.clone(),
-                ca: cluster.keys.pin.clone(),
+                pins: cluster.keys.pins.clone(),
             };
             remote
                 .ask::<()>(&record.ssh, &request, Some(progress))
@@ -229,7 +229,7 @@ async fn is_still_the_node(
     remote: &Remote,
 ) -> Result<bool> {
     match remote.probe(ssh).await.map(|probe| probe.state.usage) {
-        Ok(Usage::Node(node)) if node.is(name, &cluster.keys.pin) => {
+        Ok(Usage::Node(node)) if node.is(name, &cluster.keys.pins) => {
             ensure!(
                 absence != Absence::Lost,
                 Problems::one(format!(

@@ -16,6 +16,7 @@ pub struct Resources {
     pub warnings: Findings,
     /// The image of containerd's sandboxes, if nodeboot configures it.
     pub pause_image: String,
+    pub runtime_socket: Option<AbsolutePath>,
 }
 
 impl std::ops::Deref for Resources {

@@ -1,28 +1,21 @@
 //! The names and fingerprints of the keys in a control-plane node's secrets directory.
 
-use super::authorities::{CLUSTER, ETCD, FRONT_PROXY};
-use crate::config::control_plane::{ENCRYPTION_KEYS, SERVICE_ACCOUNT_KEY};
 use crate::config::saved::Loaded;
-use crate::pki::encryption::EncryptionKeys;
-use crate::pki::key_set::{ClusterKeys, KeyId, KeySet};
-use crate::pki::{PrivateKey, pin};
+use crate::pki::key_history::KeyName;
+use crate::pki::key_set::{ClusterKeys, KeyId};
 
 /// `None` on a worker, and when the keys were not read or are damaged, which rendering reports.
 pub fn of(loaded: &Loaded) -> Option<ClusterKeys> {
-    let plane = loaded.config.control_plane.as_ref()?;
-    let file = |name: &str| plane.secret(name, &loaded.secrets);
-    let mut signing = KeySet::new();
-    // By its public key, so that a CA's certificate can be issued again.
-    for stem in [CLUSTER, ETCD, FRONT_PROXY] {
-        let pin = pin::of_pem(&file(&format!("{stem}.crt"))?).ok()?;
-        signing.insert(KeyId::new(stem, &pin));
+    let keys = loaded.keys()?;
+    let encryption = keys.encryption().ok()?;
+    let mut all = encryption.ids();
+    for name in KeyName::SIGNING {
+        let current = KeyId::new(name.stem(), &keys.id(name).ok()?);
+        all.in_use.insert(current.clone());
+        all.held.insert(current);
+        // Data needs no key that a rotation has replaced: it only shows whose data it is.
+        let rotated = encryption.history.of(name).iter();
+        (all.held).extend(rotated.map(|id| KeyId::new(name.stem(), id)));
     }
-    let service_account = PrivateKey::from_pem(&file(SERVICE_ACCOUNT_KEY)?).ok()?;
-    signing.insert(KeyId::new("sa", &service_account.public_pem()));
-    let encryption = EncryptionKeys::parse(file(ENCRYPTION_KEYS)?.as_bytes()).ok()?;
-    let ClusterKeys { held, in_use } = encryption.ids();
-    Some(ClusterKeys {
-        held: &held | &signing,
-        in_use: &in_use | &signing,
-    })
+    Some(all)
 }

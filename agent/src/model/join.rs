@@ -1,5 +1,7 @@
 //! How kubelet reaches its cluster: the CA, and a bootstrap token to trade for a certificate.
 
+use std::collections::BTreeSet;
+
 use super::authorities::bundles;
 use super::resource::{CaSource, Command, Component, Entry, Kind, PinnedCa, ResourceId};
 use super::{Builder, agent, balancer, cloud, formats};
@@ -9,6 +11,7 @@ use crate::facts::Facts;
 use crate::pki;
 use crate::pki::kubeconfig::{self, Credential, Material};
 use crate::pki::token::BootstrapToken;
+use crate::pki::trust::Trust;
 use crate::types::{AbsolutePath, HttpUrl, Known, Secrets};
 
 pub const CA: &str = "/etc/kubernetes/pki/ca.crt";
@@ -26,7 +29,12 @@ pub struct Access {
 }
 
 /// `None` for a kubelet that belongs to no cluster.
-pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) -> Option<Access> {
+pub fn render(
+    config: &NodeConfig,
+    secrets: &Secrets,
+    trust: Option<&Trust>,
+    out: &mut Builder,
+) -> Option<Access> {
     let cluster = &config.cluster;
     if *cluster == Cluster::default() {
         return None;
@@ -42,7 +50,10 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, out: &mut Builder) -> Opti
         true => CaSource::ApiServer(endpoint?.clone()),
         false => CaSource::Daemons(Box::new(config.discovery.clone())),
     };
-    let ca = authority(cluster, secrets, source, out)?;
+    let ca = match trust {
+        Some(trust) => out.add_kept(Entry::file(CA, rotated(cluster, secrets, trust))),
+        None => authority(cluster, secrets, source, out)?,
+    };
     let token = token?;
     let credential = match &token {
         Some(token) => Credential::Token(token),
@@ -103,6 +114,25 @@ fn authority(
             source,
         })),
     }
+}
+
+/// The CAs that the cluster has now, and any others that the config gives, such as a load balancer's.
+pub fn rotated(cluster: &Cluster, secrets: &Secrets, trust: &Trust) -> String {
+    let mut others = pki::pem::split(&given_bundle(cluster, secrets));
+    others.retain(|it| pki::pin::all(it).is_disjoint(&trust.pins));
+    trust.trusted.clone() + &others.concat()
+}
+
+/// Of the CAs that `cluster.ca` gives or pins.
+pub fn given_pins(cluster: &Cluster, secrets: &Secrets) -> BTreeSet<String> {
+    let mut pins = pki::pin::all(&given_bundle(cluster, secrets));
+    pins.extend(cluster.ca.sha256.0.iter().map(ToString::to_string));
+    pins
+}
+
+fn given_bundle(cluster: &Cluster, secrets: &Secrets) -> String {
+    let given = cluster.ca.certificate.as_ref();
+    (given.and_then(|it| pem(secrets.get(it)?).ok())).unwrap_or_default()
 }
 
 /// PEM certificates, from PEM or from its base64.

@@ -79,6 +79,7 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     metadata_guard::render(config, profile, &mut out);
     let mut client = None;
     if config.runs_containerd() {
+        out.resources.runtime_socket = Some(containerd::socket(config, profile));
         client = containerd::render(config, profile, secrets, facts, proxy.as_ref(), &mut out);
     }
     if config.uses_discovery() {
@@ -92,7 +93,7 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     if config.runs_kubelet() {
         let access = match config.control_plane {
             Some(_) => control_plane::render(config, secrets, facts, etcd, &mut out),
-            None => join::render(config, secrets, &mut out),
+            None => join::render(config, secrets, loaded.trust.as_ref(), &mut out),
         };
         profile::render_pods(profile, &mut out);
         let setup = kubelet::Setup {

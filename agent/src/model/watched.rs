@@ -168,7 +168,7 @@ fn kubelet(config: &NodeConfig, facts: &Facts, resources: &Resources) -> Option<
 }
 
 /// Only nodeboot's own pods have a revision.
-fn static_pod(resource: &Resource) -> Option<StaticPod> {
+pub fn static_pod(resource: &Resource) -> Option<StaticPod> {
     let pod = document(resource)?;
     let probe = &pod["spec"]["containers"][0]["livenessProbe"]["httpGet"];
     let scheme = probe["scheme"].as_str().unwrap_or("http");

@@ -9,8 +9,9 @@ use crate::config::saved::Loaded;
 use crate::config::{NodeConfig, Problems};
 use crate::facts::Facts;
 use crate::host::{Root, kubelet_credential};
+use crate::model::join;
 use crate::model::kubelet::node_name;
-use crate::model::{authorities, join};
+use crate::pki::key_history::KeyName;
 use crate::pki::pin;
 
 /// Refuses a config that would abandon either. `facts` are those that `next` is rendered with.
@@ -71,19 +72,13 @@ fn changes_authority(root: &Root, current: Option<&Loaded>, next: &Loaded) -> bo
     // The config counts too, so that a wrong file on the disk can be repaired.
     let mut trusted = pin::all(&root.text(join::CA).unwrap_or_default());
     trusted.extend(current.into_iter().flat_map(pins));
-    let wanted = pins(next);
+    let mut wanted = pins(next);
+    wanted.extend(next.trust.iter().flat_map(|trust| trust.pins.clone()));
     !trusted.is_empty() && !wanted.is_empty() && trusted.is_disjoint(&wanted)
 }
 
 fn pins(loaded: &Loaded) -> BTreeSet<String> {
-    let (ca, secrets) = (&loaded.config.cluster.ca, &loaded.secrets);
-    let bundle = match &loaded.config.control_plane {
-        Some(plane) => {
-            authorities::files(plane, secrets, authorities::CLUSTER).map(|it| it.certificate)
-        }
-        None => (ca.certificate.as_ref()).and_then(|given| join::pem(secrets.get(given)?).ok()),
-    };
-    let mut pins = pin::all(&bundle.unwrap_or_default());
-    pins.extend(ca.sha256.0.iter().map(|pin| hex::encode(pin.0)));
+    let mut pins = join::given_pins(&loaded.config.cluster, &loaded.secrets);
+    pins.extend((loaded.keys().iter()).flat_map(|keys| pin::all(keys.trusted(KeyName::Cluster))));
     pins
 }

@@ -71,17 +71,20 @@ async fn ask_or_recall(root: &Root, loaded: &Loaded) -> Option<Answer> {
 
 async fn ask(loaded: &Loaded, endpoint: &HttpUrl, deadline: Deadline) -> Result<bool> {
     let authority = authority(loaded, endpoint, deadline).await?;
-    let metadata = cluster_info::metadata(endpoint, &authority).await?;
-    Ok(metadata.label(MANAGED_BY.0) == Some(MANAGED_BY.1))
+    let info = cluster_info::read_anonymously(endpoint, &authority).await?;
+    Ok(info.metadata.label(MANAGED_BY.0) == Some(MANAGED_BY.1))
 }
 
-/// The cluster's CA, as the config gives or pins it.
+/// The cluster's CA, as the config gives or pins it, or as a rotation has left it.
 pub(super) async fn authority(
     loaded: &Loaded,
     endpoint: &HttpUrl,
     deadline: Deadline,
 ) -> Result<String> {
-    let ca = &loaded.config.cluster.ca;
+    let (cluster, ca) = (&loaded.config.cluster, &loaded.config.cluster.ca);
+    if let Some(trust) = &loaded.trust {
+        return Ok(join::rotated(cluster, &loaded.secrets, trust));
+    }
     match &ca.certificate {
         Some(secret) => join::pem(loaded.secrets.get(secret).context("the CA was not read")?),
         None => {

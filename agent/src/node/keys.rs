@@ -31,6 +31,20 @@ pub fn check(root: &Root, next: &Loaded) -> Result<(), Problems> {
     }
 }
 
+/// Refuses a rollback past a phase of a rotation, which could trust a leaked key again.
+pub(super) fn check_not_rotated(
+    current: Option<&Loaded>,
+    earlier: &Loaded,
+) -> Result<(), Problems> {
+    let step = |it: &Loaded| Some(it.keys()?.history().ok()?.step);
+    match current.is_some_and(|it| it.trust != earlier.trust || step(it) != step(earlier)) {
+        true => Err(Problems::one(
+            "the cluster's keys have been rotated since the generation to return to; publish or apply the earlier config instead",
+        )),
+        false => Ok(()),
+    }
+}
+
 /// Checks the keys, and notes beside etcd's data that it needs them from now on.
 pub(super) fn accept(root: &Root, next: &Loaded) -> Result<()> {
     check(root, next)?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 
 use super::accepted::{self, Serials};
-use super::{Machine, facts, following, sources};
+use super::{Machine, facts, following, rotation, sources};
 use crate::config::saved::{Feed, Loaded, PendingRecord, Scope};
 use crate::config::{Document, Problems, SIZE_LIMIT, TotalSize, hooks};
 use crate::host::{Root, fs};
@@ -246,6 +246,10 @@ pub async fn resolve(machine: &Machine, loaded: &mut Loaded, deadline: Deadline)
                 loaded.secrets.0.insert(source.clone(), value);
             }
         }
+    }
+    // A generation keeps the keys that it was applied with.
+    if !loaded.origins.is_saved() {
+        rotation::lay_over(&machine.root, loaded)?;
     }
     conceal_secrets(loaded);
     Ok(())

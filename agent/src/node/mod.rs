@@ -2,6 +2,7 @@
 
 pub mod abandonment;
 mod accepted;
+pub mod admin_kubeconfig;
 pub mod api_access;
 pub mod apply;
 pub mod boot;
@@ -35,8 +36,10 @@ mod recovery;
 pub mod renewal;
 pub mod reset;
 pub mod rollback;
+pub mod rotation;
 pub mod run;
 pub mod sources;
+pub mod stale_credentials;
 pub mod timeline;
 pub mod usage;
 pub mod validation;

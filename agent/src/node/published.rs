@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use super::{Machine, following, generations, loading, sources};
+use super::{Machine, following, generations, loading, rotation, sources};
 use crate::config::Problems;
 use crate::config::saved::Loaded;
 use crate::net::Deadline;
@@ -21,6 +21,15 @@ pub enum Found {
     Other(Box<(Loaded, Loaded)>),
 }
 
+impl Found {
+    fn between(current: Loaded, next: Loaded) -> Self {
+        match next.is_same(&current) {
+            true => Self::Current,
+            false => Self::Other(Box::new((current, next))),
+        }
+    }
+}
+
 /// Also returns the revisions of the documents, if the node follows any. `known` are those of the
 /// current config. Unless it `rereads`, a config that is the same as at the `last` poll or as the
 /// current one keeps the values of its references.
@@ -35,7 +44,10 @@ pub async fn read(
     let current = generations::current_config(root)?;
     let locations = following::locations(root, &current)?;
     if locations.is_empty() {
-        return Ok((None, Found::Current));
+        let mut next = current.clone();
+        rotation::lay_over(root, &mut next)?;
+        loading::conceal_secrets(&next);
+        return Ok((None, Found::between(current, next)));
     }
     let sources = sources::for_config(&machine.session, &current, deadline)?.with_cache(cache);
     let (documents, records) = loading::read(root, &locations, &sources).await?;
@@ -77,8 +89,7 @@ pub async fn read(
     let found = match loading::resolve(machine, &mut next, deadline).await {
         Err(cause) if cause.is::<Problems>() => Found::Invalid(cause),
         Err(cause) => return Err(cause),
-        Ok(()) if next.is_same(&current) => Found::Current,
-        Ok(()) => Found::Other(Box::new((current, next))),
+        Ok(()) => Found::between(current, next),
     };
     Ok((ids, found))
 }

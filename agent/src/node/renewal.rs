@@ -74,7 +74,7 @@ pub async fn renew(machine: &Machine, deadline: Deadline) -> Result<Report> {
 }
 
 /// Sends the CSR that kubelet itself would send to renew. Returns the certificate and its key.
-async fn request_client_certificate(
+pub(super) async fn request_client_certificate(
     root: &Root,
     watched: &Watched,
     deadline: Deadline,

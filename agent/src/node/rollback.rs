@@ -76,6 +76,9 @@ pub async fn roll_back(
     let run = Run::prepare(machine, &loaded, Options::default(), deadline).await?;
     if !is_resumed {
         keys::check(root, &loaded)?;
+        if !bad.is_unverified() {
+            keys::check_not_rotated(generations::config_of(root, bad).ok().as_ref(), &loaded)?;
+        }
         version_rules::prepare_step(machine, backup, &loaded, Rollback, check, deadline).await?;
         history.fall_back(reason);
         // From here on the daemon, `apply` or `rollback` finishes an interrupted rollback.

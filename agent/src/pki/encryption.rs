@@ -1,10 +1,11 @@
-//! The keys that encrypt Secrets in etcd, and the steps of their rotation.
+//! The keys that encrypt Secrets in etcd.
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::key_history::KeyHistory;
 use super::key_set::{ClusterKeys, KeyId};
 use crate::stored::{Stored, files};
 
@@ -14,7 +15,10 @@ const KEY_BYTES: usize = 32;
 pub struct EncryptionKeys {
     /// The first encrypts, and all decrypt. None is ever dropped, since snapshots need them.
     keys: Vec<Key>,
-    pub rotation: Rotation,
+    rotation: Rotation,
+    /// Of the other keys. It is here since a snapshot needs both, and every copy of the keys has this file.
+    #[serde(default, skip_serializing_if = "KeyHistory::is_empty")]
+    pub history: KeyHistory,
 }
 
 impl Stored for EncryptionKeys {
@@ -30,11 +34,11 @@ struct Key {
 /// Every API server must be able to read with a key before any writes with it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Rotation {
+enum Rotation {
     Idle,
     /// The last key is new, and only decrypts.
     Added,
-    /// The new key encrypts, but old Secrets are not rewritten yet.
+    /// Only 0.1.0 writes this. The new key encrypts.
     Promoted,
 }
 
@@ -52,6 +56,7 @@ impl EncryptionKeys {
         Ok(Self {
             keys: vec![Key::generate(1)?],
             rotation: Rotation::Idle,
+            history: KeyHistory::default(),
         })
     }
 
@@ -70,7 +75,7 @@ impl EncryptionKeys {
         self.to_stored()
     }
 
-    /// The keys' names in order, which is all that two API servers must agree on.
+    /// The keys' names in order.
     pub fn names(&self) -> String {
         Vec::from_iter(self.keys.iter().map(|key| key.name.as_str())).join(",")
     }
@@ -84,20 +89,18 @@ impl EncryptionKeys {
         }
     }
 
-    /// These keys after the next step of a rotation.
-    pub fn advanced(mut self) -> Result<Self> {
-        self.rotation = match self.rotation {
-            Rotation::Idle => {
-                self.keys.push(Key::generate(self.keys.len() + 1)?);
-                Rotation::Added
-            }
-            Rotation::Added => {
-                self.keys.rotate_right(1);
-                Rotation::Promoted
-            }
-            Rotation::Promoted => Rotation::Idle,
-        };
+    /// These keys, and a new one that only decrypts.
+    pub(super) fn with_new_key(mut self) -> Result<Self> {
+        self.keys.push(Key::generate(self.keys.len() + 1)?);
+        self.rotation = Rotation::Added;
         Ok(self)
+    }
+
+    /// Has the key from [`Self::with_new_key`] encrypt.
+    pub(super) fn promoted(mut self) -> Self {
+        self.keys.rotate_right(1);
+        self.rotation = Rotation::Idle;
+        self
     }
 
     /// The API server's EncryptionConfiguration. Unlike AES-GCM, secretbox has no write limit per key.
@@ -110,22 +113,5 @@ impl EncryptionKeys {
                 "providers": [{"secretbox": {"keys": self.keys}}, {"identity": {}}],
             }],
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_new_key_decrypts_one_step_before_it_encrypts_and_no_key_is_lost() {
-        let mut keys = EncryptionKeys::generate().unwrap();
-        let mut orders = Vec::new();
-        for _ in 0..5 {
-            keys = EncryptionKeys::parse(keys.advanced().unwrap().to_json().as_bytes()).unwrap();
-            let numbers = keys.keys.iter().map(|key| &key.name[3..4]);
-            orders.push(String::from_iter(numbers));
-        }
-        assert_eq!(orders, ["12", "21", "21", "213", "321"]);
     }
 }

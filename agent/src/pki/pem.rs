@@ -21,6 +21,12 @@ pub fn encode(label: &str, der: &[u8]) -> String {
     pem::encode_config(&pem::Pem::new(label, der), unix)
 }
 
+/// Each block of a text by itself, in the form that every program reads. A damaged text has none.
+pub fn split(text: &str) -> Vec<String> {
+    let blocks = blocks(text).unwrap_or_default();
+    Vec::from_iter(blocks.iter().map(|it| encode(it.tag(), it.contents())))
+}
+
 /// The certificates of a bundle: at least one.
 pub fn certificates(bundle: impl AsRef<[u8]>) -> Result<Vec<CertificateDer<'static>>> {
     let bundle = bundle.as_ref();

@@ -18,6 +18,7 @@ use crate::host::{Root, fs};
 use crate::model::{authorities, formats};
 use crate::node::generations;
 use crate::pki::encryption::EncryptionKeys;
+use crate::pki::key_files::Keys;
 use crate::pki::kubeconfig::{self, Credential, Material};
 use crate::pki::token::{BootstrapToken, PinnedToken};
 use crate::pki::{Authority, Issued, LeafSpec, PrivateKey, ServiceAccountKey, Usage, pem, pin};
@@ -70,6 +71,27 @@ impl Directory {
     pub fn write(&self, name: &str, text: &str) -> Result<()> {
         fs::create_dir(&self.0, Mode::PRIVATE_DIR)?;
         fs::write(&self.0.join(name), text.as_bytes(), Mode::PRIVATE)
+    }
+
+    pub fn keys(&self) -> Result<Keys> {
+        let file = |name: &str| Ok((name.into(), self.require(name)?));
+        SECRET_FILES
+            .into_iter()
+            .map(file)
+            .collect::<Result<_>>()
+            .map(Keys)
+    }
+
+    /// Gives it the `keys` of a rotation. The file that says how far it has come is the last.
+    pub fn update(&self, keys: &Keys) -> Result<()> {
+        for name in SECRET_FILES {
+            if let Some(text) = keys.0.get(name)
+                && self.read(name)?.as_ref() != Some(text)
+            {
+                self.write(name, text)?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether it has any of a cluster's keys.

@@ -10,5 +10,4 @@ pub mod lock_file;
 pub mod new_cluster;
 pub mod pack;
 pub mod publish;
-pub mod rotation;
 pub mod signing;

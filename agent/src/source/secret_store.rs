@@ -24,8 +24,7 @@ pub async fn create_all(
         }
     }
     for (child, text) in missing {
-        // The tier rises by itself for a value over 4 KB, such as a long chain.
-        let input = json!({"Name": child.pieces()[0], "Value": text, "Type": "SecureString", "Tier": "Intelligent-Tiering", "Overwrite": false});
+        let input = parameter(&child, text);
         let what = format!("writing {child}");
         let put = || call(via, &child, "PutParameter", &input);
         match retry(&what, via.http.deadline, put).await {
@@ -37,6 +36,20 @@ pub async fn create_all(
         }
     }
     Ok(())
+}
+
+/// Gives a parameter another value. SSM keeps the earlier ones in its history.
+pub async fn replace(via: &CloudClient, secret: &SecretName, text: &str) -> Result<()> {
+    let (mut input, what) = (parameter(secret, text), format!("writing {secret}"));
+    input["Overwrite"] = json!(true);
+    let put = || call(via, secret, "PutParameter", &input);
+    let written = retry(&what, via.http.deadline, put).await;
+    written.map(drop).with_context(|| format!("failed {what}"))
+}
+
+fn parameter(secret: &SecretName, text: &str) -> Value {
+    // The tier rises by itself for a value over 4 KB, such as a long chain.
+    json!({"Name": secret.pieces()[0], "Value": text, "Type": "SecureString", "Tier": "Intelligent-Tiering", "Overwrite": false})
 }
 
 /// Whether the secret holds `text`. It fails if the secret exists with another value.

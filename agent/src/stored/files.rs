@@ -134,6 +134,10 @@ table! {
     BOOTSTRAP_PROOF     "/var/lib/nodeboot/daemon/bootstrapped.json"     1       SetAside  Keep    Delete
     /// The newest etcd epoch that this machine has seen. It keeps older data from starting.
     ETCD_EPOCH          "/var/lib/nodeboot/daemon/etcd.json"             1       SetAside  Keep    WithData
+    /// Where the latest key rotation stands, with its keys, on a control-plane node.
+    ROTATION            "/var/lib/nodeboot/daemon/rotation.json"         1       SetAside  Refuse  WithData
+    /// The CAs that a worker's cluster has told it to trust, once they have been rotated.
+    TRUST               "/var/lib/nodeboot/daemon/trust.json"            1       SetAside  Refuse  Delete
     /// Allows one change of the member state at a time.
     ETCD_LOCK           "/var/lib/nodeboot/daemon/etcd.lock"             -       SetAside  Keep    Delete
     /// Where etcd's data, the snapshots and the keys are, for a later `reset --wipe-data`.

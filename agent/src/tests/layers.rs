@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-const LAYERS: [&str; 25] = [
+const LAYERS: [&str; 26] = [
     "types",
     "sensitive",
     "stored",
@@ -25,6 +25,7 @@ const LAYERS: [&str; 25] = [
     "setup",
     "delivery",
     "inspect",
+    "rotation",
     "inventory",
     "cli",
     "fuzzing",

@@ -27,7 +27,7 @@ pub const NAME: &str = "ha.lab.test";
 /// The names of the control-plane nodes, and so of etcd's members.
 pub const MEMBERS: [&str; 3] = ["a", "b", "c"];
 
-const CONTAINERD: Containerd = Containerd::V1;
+pub const CONTAINERD: Containerd = Containerd::V1;
 const ON_EVERY_NODE: [Image; 4] = [
     Image::Pause,
     Image::Busybox,

@@ -81,6 +81,16 @@ impl Guest {
             .success(&format!("on {}, `{line}`", self.name()))
     }
 
+    /// Fails unless the line exits with `code` and says the `words`.
+    pub fn expect_exit(&self, line: &str, code: i32, words: &str) -> Result<()> {
+        let outcome = self.try_type_in(line)?;
+        ensure!(
+            outcome.code == Some(code) && outcome.stderr.contains(words),
+            "`{line}` should exit with {code} and say {words:?}: {outcome:?}"
+        );
+        Ok(())
+    }
+
     /// Fails unless the line exits with 2, names all of `words`, and leaves every file as it was.
     pub fn expect_refusal(&self, line: &str, words: &[&str]) -> Result<()> {
         let before = self.changeable_files()?;

@@ -21,6 +21,7 @@ mod kops;
 mod monitoring;
 mod packages;
 mod pools;
+mod rotation;
 mod safe_defaults;
 mod single;
 mod stand_ins;
@@ -85,6 +86,8 @@ pub const SCENARIOS: &[Scenario] = &[
     extended("overlay", up::overlay::run, "The overlay carries both families over IPv6, is repaired, and gives way to another CNI"),
     extended("inventory", inventory::run, "From one file and over SSH, a cluster is created, grown, upgraded, shrunk, backed up and restored"),
     extended("inventory-faults", inventory::faults::run, "`cluster` gets past a harmful config, a lost disk, lost machines and a killed removal, and never costs the quorum"),
+    extended("rotate-ca", rotation::run, "Five nodes replace every key under writes, past kills and a worker that is off, undo a rotation, and restore an earlier snapshot"),
+    extended("rotate-late", rotation::late::run, "A worker that missed a rotation, and one with the old pin, come to the new CA"),
     core("alert-rules", monitoring::rules, "promtool passes the tests of the shipped alert rules"),
     extended("monitoring", monitoring::run, "Prometheus fires the alerts for a read-only store and for lost quorum, and none for a healthy cluster"),
     core("worker", worker::run, "Blank guests join a kubeadm cluster, with containerd 1.7 and 2.x, and stay in it"),

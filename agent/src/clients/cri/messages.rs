@@ -54,6 +54,8 @@ pub struct PodSandbox {
     /// In nanoseconds since 1970.
     #[prost(int64, tag = "4")]
     pub created_at: i64,
+    #[prost(btree_map = "string, string", tag = "5")]
+    pub labels: BTreeMap<String, String>,
     /// The pod's annotations.
     #[prost(btree_map = "string, string", tag = "6")]
     pub annotations: BTreeMap<String, String>,

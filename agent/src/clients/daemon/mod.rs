@@ -2,6 +2,7 @@
 
 pub mod hints;
 pub mod joining;
+pub mod keys;
 pub mod seeds;
 
 use std::collections::BTreeSet;

@@ -21,6 +21,8 @@ use crate::stored::Stored;
 pub struct Checker {
     path: PathBuf,
     settings: Settings,
+    /// The text of the CA's file, which a rotation changes.
+    authority: String,
     pool: watch::Sender<Pool>,
     /// One task for each back end, so that one that hangs delays no other's check.
     watchers: BTreeMap<SocketAddr, JoinHandle<()>>,
@@ -31,10 +33,12 @@ impl Checker {
         let mut checker = Self {
             settings: read(&path)?,
             path,
+            authority: String::new(),
             pool: watch::Sender::default(),
             watchers: BTreeMap::new(),
         };
-        checker.restart_watchers(checker.settings.clone())?;
+        let settings = checker.settings.clone();
+        checker.restart_watchers(authority(&settings)?, settings)?;
         Ok(checker)
     }
 
@@ -57,15 +61,18 @@ impl Checker {
             settings.backends = addresses.map(|ip| SocketAddr::new(ip, *port)).collect();
             settings.backends.sort();
         }
-        if settings != self.settings {
-            self.restart_watchers(settings)?;
+        let authority = authority(&settings)?;
+        if settings != self.settings || authority != self.authority {
+            self.restart_watchers(authority, settings)?;
         }
         Ok(())
     }
 
-    fn restart_watchers(&mut self, settings: Settings) -> Result<()> {
+    fn restart_watchers(&mut self, authority: String, settings: Settings) -> Result<()> {
         let backends = settings.backends.iter().copied();
-        let probes = backends.clone().map(|it| Probe::new(&settings, it));
+        let probes = backends
+            .clone()
+            .map(|it| Probe::new(&settings, &authority, it));
         let probes = probes.collect::<Result<Vec<_>>>()?;
         self.watchers.values().for_each(JoinHandle::abort);
         self.pool.send_modify(|pool| {
@@ -75,7 +82,7 @@ impl Checker {
         });
         let start = |probe: Probe| (probe.backend, tokio::spawn(probe.watch(self.pool.clone())));
         self.watchers = probes.into_iter().map(start).collect();
-        self.settings = settings;
+        (self.settings, self.authority) = (settings, authority);
         Ok(())
     }
 }
@@ -83,6 +90,10 @@ impl Checker {
 fn read(path: &Path) -> Result<Settings> {
     let parse = || anyhow::Ok(Settings::from_stored(&std::fs::read(path)?)?);
     parse().with_context(|| format!("cannot read {}; `nodeboot apply` writes it", path.display()))
+}
+
+fn authority(settings: &Settings) -> Result<String> {
+    std::fs::read_to_string(&settings.authority).at("read", &settings.authority)
 }
 
 struct Probe {
@@ -93,10 +104,8 @@ struct Probe {
 }
 
 impl Probe {
-    fn new(settings: &Settings, backend: SocketAddr) -> Result<Self> {
-        let path = &settings.authority;
-        let authority = std::fs::read_to_string(path).at("read", path)?;
-        let trust = tls::client_builder().with_root_certificates(roots(&authority)?);
+    fn new(settings: &Settings, authority: &str, backend: SocketAddr) -> Result<Self> {
+        let trust = tls::client_builder().with_root_certificates(roots(authority)?);
         let http = http::direct(trust.with_no_client_auth())
             .resolve(&settings.server_name, backend)
             .timeout(settings.checks.timeout.0);

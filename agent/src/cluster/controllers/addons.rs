@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::assets;
 use crate::clients::kubernetes::{Applier, Kubernetes, SECRETS, Secret, unless};
 use crate::cluster::election::{Election, RENEWAL};
+use crate::cluster::rotation::extension_servers;
 use crate::cluster::{RESYNC, RETRY};
 use crate::config::assets::Manifest;
 use crate::config::saved::Loaded;
@@ -96,6 +97,11 @@ async fn apply_all(
     let mut wanted = Vec::from_iter(ours.wanted.into_iter().map(|it| (it.to_string(), it)));
     let mut failures = Vec::from_iter(revoked.map(|cause| format!("a dropped token: {cause:#}")));
     failures.extend(unbound.map(|cause| format!("the administrators' binding: {cause:#}")));
+    if let Some(keys) = loaded.keys()
+        && let Err(cause) = extension_servers::distrust_retired(api, &keys).await
+    {
+        failures.push(format!("the retired CAs: {cause:#}"));
+    }
     for manifest in &plane.manifests {
         match read(root, manifest, facts.arch) {
             Ok(objects) => wanted.extend(objects),

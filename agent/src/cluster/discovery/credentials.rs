@@ -13,6 +13,7 @@ use rustls::{ClientConfig, ServerConfig};
 use super::trust::{self, Trust};
 use crate::model::discovery::Names;
 use crate::net::{http, tls};
+use crate::pki::key_history::KeyHistory;
 use crate::pki::{self, Authority, Issued, LeafSpec, PrivateKey, Usage};
 
 const RENEW_AFTER: Duration = Duration::from_secs(24 * 3600);
@@ -24,6 +25,7 @@ pub struct ControlPlaneKeys {
     pub member: String,
     pub cluster: Issued,
     pub etcd: Issued,
+    pub history: KeyHistory,
 }
 
 pub struct Credentials {
@@ -97,7 +99,8 @@ impl Keyring {
             });
         };
         let issue = |authority: &Issued, spec| {
-            Authority::load(&authority.certificate, &authority.key)?.issue(&spec, issued)
+            let signer = Authority::load(&authority.certificate, &authority.key)?;
+            (signer.with_server_chain(keys.history.server_chain())).issue(&spec, issued)
         };
         let spec = trust::member_spec(&self.names, &keys.member, LIFETIME);
         let serving = issue(&keys.cluster, spec)?;

@@ -87,7 +87,8 @@ pub struct Discovery {
     /// The last known addresses. It changes only when they do.
     pub addresses: watch::Sender<Addresses>,
     pub proof: watch::Sender<Option<Proof>>,
-    authority: String,
+    /// What a machine that has only a pin chooses from. The pin may be from before a rotation.
+    offered_authorities: String,
     started: u64,
     state: Mutex<State>,
 }
@@ -114,7 +115,9 @@ impl Discovery {
         saved: SavedMemberList,
     ) -> Result<Self> {
         let (keys, named) = membership.unzip();
+        let earlier = keys.as_ref().map(|keys| keys.history.cross_signers());
         Ok(Self {
+            offered_authorities: authority.clone() + &earlier.unwrap_or_default(),
             member: keys.as_ref().map(|keys| keys.member.clone()),
             keyring: Keyring::new(&names, &authority, keys)?,
             addresses: watch::Sender::new(saved.members.clone()),
@@ -130,7 +133,6 @@ impl Discovery {
             started: now_millis(),
             names,
             settings,
-            authority,
         })
     }
 
@@ -320,7 +322,12 @@ impl Discovery {
     fn keep_proof(&self, record: &Record, signed: &Signed) {
         let rank = |record: &Record| (record.epoch, record.cluster.is_some());
         self.proof.send_if_modified(|proof| {
-            let is_better = (proof.as_ref()).is_none_or(|held| rank(&held.record) < rank(record));
+            // A daemon that started later may sign under a CA that outlasts the held one's.
+            let is_better = proof.as_ref().is_none_or(|Proof { record: held, .. }| {
+                rank(held) < rank(record)
+                    || (held.epoch, &held.cluster) == (record.epoch, &record.cluster)
+                        && held.started < record.started
+            });
             let is_kept = is_better && record.has_joined && record.epoch > 0;
             if is_kept {
                 *proof = Some(Proof {

@@ -27,11 +27,13 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Discovery;
 use crate::clients::daemon::joining::{ASSET, CLUSTER_NAME, CONFIG, JOIN};
+use crate::clients::daemon::keys::{KEY_HOLDER, KEYS};
 use crate::clients::daemon::{
     AUTHORITY, BOOTSTRAPPED, ENROLMENT, MEMBER_LIST, MESSAGE_LIMIT, STATUS,
 };
 use crate::cluster::enrolment::JoinVerifier;
 use crate::cluster::joining::{Caller, JoinService};
+use crate::cluster::rotation::KeyService;
 use crate::net::listener;
 use crate::pki::Subject;
 
@@ -57,32 +59,26 @@ struct Client {
 /// Gives the body of [`STATUS`].
 pub type StatusSource = Arc<dyn Fn() -> Option<serde_json::Value> + Send + Sync>;
 
-pub async fn serve(
-    listener: TcpListener,
-    discovery: Arc<Discovery>,
-    status: StatusSource,
-    verifier: Option<Arc<JoinVerifier>>,
-    joining: Option<Arc<JoinService>>,
-) {
-    let routes = Arc::new(Routes {
-        discovery,
-        status,
-        verifier,
-        joining,
-    });
+pub async fn serve(listener: TcpListener, routes: Routes) {
+    let routes = Arc::new(routes);
     let handle = |stream| connection(stream, routes.clone());
     listener::serve(listener, CONNECTIONS, LIFETIME + 2 * TIMEOUT, handle).await;
 }
 
 /// What the routes answer from.
-struct Routes {
-    discovery: Arc<Discovery>,
-    status: StatusSource,
-    verifier: Option<Arc<JoinVerifier>>,
-    joining: Option<Arc<JoinService>>,
+pub struct Routes {
+    pub discovery: Arc<Discovery>,
+    pub status: StatusSource,
+    pub verifier: Option<Arc<JoinVerifier>>,
+    pub joining: Option<Arc<JoinService>>,
+    pub keys: Option<Arc<KeyService>>,
 }
 
 impl Routes {
+    fn keys(&self) -> Result<&KeyService, StatusCode> {
+        self.keys.as_deref().ok_or(StatusCode::NOT_FOUND)
+    }
+
     fn joining(&self) -> Result<&JoinService, StatusCode> {
         self.joining.as_deref().ok_or(StatusCode::NOT_FOUND)
     }
@@ -137,7 +133,10 @@ fn caller(chain: &[CertificateDer], peers: &dyn ClientCertVerifier) -> Caller {
         .verify_client_cert(leaf, rest, UnixTime::now())
         .is_ok()
     {
-        Caller::ControlPlane
+        match Subject::of_certificate(leaf).is_ok_and(|it| it.common_name == KEY_HOLDER) {
+            true => Caller::KeyHolder,
+            false => Caller::ControlPlane,
+        }
     } else if Subject::of_certificate(leaf).is_ok_and(is_node) {
         Caller::Kubelet
     } else {
@@ -180,6 +179,11 @@ fn available<T>(outcome: Result<T>) -> Result<T, StatusCode> {
     })
 }
 
+/// The same for a request that only an operator makes.
+fn logged<T>(outcome: Result<T>) -> Result<T, StatusCode> {
+    available(outcome.inspect_err(|cause| log::warn!("{cause:#}")))
+}
+
 async fn answer(
     request: Request<Incoming>,
     client: Client,
@@ -187,10 +191,16 @@ async fn answer(
 ) -> Result<Vec<u8>, StatusCode> {
     let discovery = &routes.discovery;
     match (request.method(), request.uri().path()) {
-        (&Method::GET, AUTHORITY) => Ok(discovery.authority.clone().into()),
+        (&Method::GET, AUTHORITY) => Ok(discovery.offered_authorities.clone().into()),
         (&Method::GET, MEMBER_LIST) => json(&discovery.offer()),
         (_, MEMBER_LIST | STATUS) if client.caller != Caller::ControlPlane => {
             Err(StatusCode::FORBIDDEN)
+        }
+        (_, KEYS) if client.caller != Caller::KeyHolder => Err(StatusCode::FORBIDDEN),
+        (&Method::GET, KEYS) => json(&logged(routes.keys()?.state())?),
+        (&Method::POST, KEYS) => {
+            let offered = Box::pin(body(request, MESSAGE_LIMIT)).await?;
+            json(&logged(routes.keys()?.offer(&offered))?)
         }
         (&Method::GET, STATUS) => json(&(routes.status)().ok_or(StatusCode::NOT_FOUND)?),
         (&Method::POST, MEMBER_LIST) => {

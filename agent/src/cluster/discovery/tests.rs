@@ -46,6 +46,7 @@ impl Cluster {
                 member: member.into(),
                 cluster: self.ca.clone(),
                 etcd: self.etcd.clone(),
+                history: Default::default(),
             };
             (keys, ["a", "b"].map(String::from).into())
         });
@@ -62,7 +63,14 @@ impl Cluster {
         let (node, (listener, address)) = (self.node(Some("a"), &[]), listen().await);
         node.publish(at(1)).unwrap();
         let status = Arc::new(|| Some(true.into()));
-        tokio::spawn(server::serve(listener, node.clone(), status, None, None));
+        let routes = server::Routes {
+            discovery: node.clone(),
+            status,
+            verifier: None,
+            joining: None,
+            keys: None,
+        };
+        tokio::spawn(server::serve(listener, routes));
         (node, address)
     }
 

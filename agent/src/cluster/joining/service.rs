@@ -38,6 +38,8 @@ pub enum Caller {
     Anonymous,
     Kubelet,
     ControlPlane,
+    /// An operator's command that rotates the keys.
+    KeyHolder,
 }
 
 pub struct JoinService {
@@ -231,7 +233,9 @@ impl JoinService {
         let name = request.name.as_ref();
         let wanted = match caller {
             Caller::ControlPlane => Layer::of_control_plane(name),
-            Caller::Kubelet | Caller::Anonymous => Layer::of_worker(request.pool.as_ref(), name),
+            Caller::Kubelet | Caller::Anonymous | Caller::KeyHolder => {
+                Layer::of_worker(request.pool.as_ref(), name)
+            }
         };
         Ok(Verdict::Granted(self.texts(&wanted, &request.known)))
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::kubernetes::Node;
+use crate::cluster::rotation::KeyReport;
 use crate::config::node::{LabelKey, LabelValue, Taint};
 use crate::node::change::gate::{Gate, SlotKind};
 use crate::node::change::identity::Change;
@@ -79,6 +80,7 @@ pub struct Progress {
     pub version: String,
     /// The image for the coordinator's Pod.
     pub pause_image: String,
+    pub keys: Option<KeyReport>,
 }
 
 impl Report {

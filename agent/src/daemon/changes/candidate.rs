@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::clients::kubernetes::VersionInfo;
 use crate::config::class::Class;
+use crate::config::daemon::Permission;
 use crate::config::saved::Loaded;
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, skew};
@@ -46,7 +47,7 @@ pub struct Candidate {
 /// Refuses what only an operator may do, and fills the cache.
 pub async fn prepare(
     machine: &Machine,
-    current: &NodeConfig,
+    current: &Loaded,
     is_in_cluster: bool,
     next: &Loaded,
 ) -> Result<Effects> {
@@ -59,7 +60,8 @@ pub async fn prepare(
             it.has_daemon(),
         ]
     };
-    if (parts(current).into_iter().zip(parts(&next.config))).any(|(now, then)| now && !then) {
+    if (parts(&current.config).into_iter().zip(parts(&next.config))).any(|(now, then)| now && !then)
+    {
         bail!(
             "the published one drops containerd, kubelet, the control plane or the daemon, which takes `nodeboot apply --prune`"
         );
@@ -82,7 +84,7 @@ pub async fn prepare(
     }
     plan::prefetch(machine, next, &diff).await?;
     Ok(Effects {
-        class: class::of(current, &next.config, &diff.report),
+        class: class::of(current, next, &diff.report),
         runs_own_units: class::runs_own_units(&next.config, &diff.report),
         disruptions: diff.report.disruptions,
         node: (diff.watched.kubelet.and_then(|it| it.node))
@@ -107,6 +109,11 @@ impl Candidate {
         }
     }
 
+    fn is_only_of_keys(&self) -> bool {
+        self.next.config == self.current.config
+            && self.next.keys_digest() != self.current.keys_digest()
+    }
+
     /// `watched` is that of the current config.
     pub async fn target(
         &self,
@@ -123,7 +130,11 @@ impl Candidate {
             .filter(|it| !self.before.contains(&it.id));
         let is_emergency = new.any(|revision| revision.is_emergency);
         let delay = |spread| gate::delay(&self.current.config, &effects.node, spread);
-        let permission = config.permission(role == Role::Coordinated);
+        let mut permission = config.permission(role == Role::Coordinated);
+        // New keys restart the control plane, and need no pod to leave the node.
+        if permission == Permission::Slot && self.is_only_of_keys() {
+            permission = Permission::Immediate;
+        }
         let mut gate = gate::of(
             effects.class,
             role,

@@ -10,8 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::candidate::{self, Candidate, Effects};
-use crate::cluster::Services;
-use crate::cluster::joining;
+use crate::cluster::{self, Services, joining};
 use crate::config::saved::Loaded;
 use crate::daemon::rendered::LastRendered;
 use crate::daemon::shared_status::SharedStatus;
@@ -26,7 +25,7 @@ use crate::node::change::identity::Change;
 use crate::node::change::state::{Rejection, Stage};
 use crate::node::history::History;
 use crate::node::published::{self, Found};
-use crate::node::{Machine, following, generations, usage};
+use crate::node::{Machine, following, generations, rotation, usage};
 use crate::source::ReadCache;
 use crate::types::{Sha256, ShortDigest};
 
@@ -79,6 +78,7 @@ struct Memory {
     /// The other config that was last read, with the values of its references.
     last: Option<Arc<Loaded>>,
     unreadable_since: Option<Instant>,
+    trust_notice: Notice,
 }
 
 impl Poller<'_> {
@@ -150,6 +150,11 @@ impl Poller<'_> {
                 .err(),
             None => None,
         };
+        if let Some(rendered) = self.rendered.get() {
+            let (root, watched) = (&self.machine.root, &rendered.watched);
+            let refreshed = cluster::rotation::following::refresh(root, self.loaded, watched);
+            memory.trust_notice.check(refreshed.await);
+        }
         let found = in_background(self.machine, read).await;
         memory.unreadable_since = found
             .is_err()
@@ -256,8 +261,10 @@ impl Poller<'_> {
             };
         let mut target = None;
         if let Some(effects) = effects {
-            let is_standby = self.status.get().standby;
-            let role = match is_standby {
+            // Neither kind of node can ask for a slot.
+            let is_outside =
+                self.status.get().standby || rotation::is_locked_out(root, &candidate.next);
+            let role = match is_outside {
                 true => Role::Unused,
                 false => usage::role(root, current, history).await,
             };
@@ -301,7 +308,7 @@ impl Poller<'_> {
         if preparation.task.is_empty() && preparation.began.elapsed() >= interval {
             let (machine, current, next) = (
                 self.machine.clone(),
-                candidate.current.config.clone(),
+                candidate.current.clone(),
                 candidate.next.clone(),
             );
             let is_in_cluster = self

@@ -1,5 +1,6 @@
 //! For each kind of resource: how to see whether it differs, and how to make it right.
 
+mod api_server_stop;
 pub mod asset;
 pub mod certificate;
 pub mod entry;

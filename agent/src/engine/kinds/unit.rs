@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::task::block_in_place;
 
-use super::{Verdict, unit_restore};
+use super::{Verdict, api_server_stop, unit_restore};
 use crate::engine::path_handover;
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
@@ -20,7 +20,7 @@ use crate::host::enablement::UnitFiles;
 use crate::host::fs;
 use crate::host::systemd::{Activity, Job, JobEnd, Systemd, UnitStatus};
 use crate::model::resource::{Check, Content, Entry, Need, Resource, ResourceId, Spec, Unit};
-use crate::model::{agent, unit_file};
+use crate::model::{agent, etcd, unit_file};
 use crate::net::Deadline;
 use crate::types::{AbsolutePath, UnitName};
 
@@ -260,6 +260,9 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     let Some((job, status)) = job(run, resource, unit, false).await? else {
         return Ok(Outcome::Done);
     };
+    if job == Job::Restart && *unit.name == *etcd::UNIT {
+        api_server_stop::wait(&run.resources).await;
+    }
     // From here on a new invocation counts as the restart, even if we are killed meanwhile.
     let events = vec![
         run.pending_restart(&unit.name, Some(status.invocation)),

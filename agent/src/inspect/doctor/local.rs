@@ -2,19 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use indicatif::HumanBytes;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::{Check, Findings, Severity};
 use crate::clients::kubeconfig::Access;
+use crate::config::saved::Loaded;
 use crate::host::{kubelet_credential, saved, systemd};
 use crate::inspect::Inspection;
+use crate::model::{etcd, join};
 use crate::node::health::Problem;
 use crate::node::readiness::{self, Lack};
-use crate::node::{generations, pause};
-use crate::pki::Validity;
+use crate::node::{generations, layers, pause};
+use crate::pki::key_files::Keys;
+use crate::pki::{Validity, pin};
 use crate::stored::files::{CACHE_DIR, STATE_DIR};
 
 const DIRS: [&str; 8] = [
@@ -30,6 +33,10 @@ const DIRS: [&str; 8] = [
 /// Below this share of a disk, and this many bytes, kubelet is about to evict pods.
 const LOW_PERCENT: u64 = 10;
 const LOW_BYTES: u64 = 5 << 30;
+/// As in the shipped alert. Pods must be replaced between a rotation and the old CA's end.
+const CA_NOTICE: Duration = Duration::from_secs(180 * 24 * 3600);
+const EXTEND_THE_CA: &str =
+    "follow \"Extend a CA that has expired\" in the manual's page on rotating keys";
 const ROLL_BACK: &str = "if a new config broke it, run `nodeboot rollback`";
 
 pub fn disks(node: &Inspection, findings: &mut Findings) {
@@ -68,8 +75,26 @@ pub fn certificates(node: &Inspection, findings: &mut Findings) {
     if let Some(problem) = node.clock_problem(now) {
         return findings.error(Check::Clock, problem, super::network::SET_THE_CLOCK);
     }
+    let keys = node.loaded.as_ref().and_then(Loaded::keys);
+    let runs_etcd = (node.loaded.as_ref()).is_some_and(|it| it.config.runs_etcd());
+    let is_operators = |path: &str| path.ends_with("oidc-ca.crt") || path == etcd::CA && !runs_etcd;
+    for (name, end) in keys.iter().flat_map(Keys::authority_ends) {
+        let (check, at) = (Check::Certificate, saved::time(end));
+        let rotate = format!("run `nodeboot ca rotate {}`", name.argument());
+        match end.duration_since(now) {
+            Err(_) => findings.error(check, format!("{name} expired at {at}"), EXTEND_THE_CA),
+            Ok(left) if left < CA_NOTICE => {
+                findings.warning(check, format!("{name} expires at {at}"), &rotate)
+            }
+            Ok(_) => {}
+        }
+    }
     for (path, validity) in node.certificates() {
         let fix = match path.ends_with("ca.crt") {
+            true if keys.is_some() && validity.is_some() && !is_operators(&path) => continue,
+            true if node.watched().is_some_and(|it| it.has_coordinator) && keys.is_none() => {
+                "run `nodeboot doctor` on a control-plane node"
+            }
             true => "give the config a CA that is valid, and apply it",
             false => {
                 "run `nodeboot certs renew`; a worker whose own has expired needs a valid token, and a restart of kubelet"
@@ -158,6 +183,31 @@ pub fn joining(node: &Inspection, findings: &mut Findings) {
         let cause = "the node has not joined its cluster: kubelet has no client certificate";
         let fix = "remove any cause above; otherwise read `journalctl -u kubelet`, and look for its CSR with `kubectl get csr`";
         findings.add(severity, Check::Node, cause, fix);
+    }
+}
+
+/// A machine that boots with such a config trusts the retired CA until its daemon has learned better.
+pub fn retired_pin(node: &Inspection, findings: &mut Findings) {
+    let Some((loaded, trust)) =
+        (node.loaded.as_ref()).and_then(|it| Some((it, it.trust.as_ref()?)))
+    else {
+        return;
+    };
+    let (given, trusted) = (
+        join::given_pins(&loaded.config.cluster, &loaded.secrets),
+        pin::all(&trust.trusted),
+    );
+    // `join` wrote the pin of a node that follows the cluster's layers, for that machine alone.
+    if !given.is_empty() && given.is_disjoint(&trusted) && layers::signer(loaded).is_none() {
+        let fix = format!(
+            "set `cluster.ca.sha256` to {}",
+            Vec::from_iter(trusted).join(" or ")
+        );
+        findings.warning(
+            Check::Ca,
+            "`cluster.ca` names a CA that has been replaced",
+            &fix,
+        );
     }
 }
 

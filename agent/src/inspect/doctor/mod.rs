@@ -117,6 +117,7 @@ pub async fn diagnose(node: &Inspection) -> Findings {
         kubelet_port::check(node, &mut findings).await;
     }
     local::joining(node, &mut findings);
+    local::retired_pin(node, &mut findings);
     local::runs(node, &mut findings);
     (findings.findings).sort_by_key(|finding| finding.severity == Severity::Warning);
     findings

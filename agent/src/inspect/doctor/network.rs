@@ -19,6 +19,7 @@ use crate::model::discovery::API_PORT;
 use crate::model::{balancer, join};
 use crate::net::retry::Fault;
 use crate::net::{Deadline, http, resolver, tls};
+use crate::node::layers;
 use crate::node::{following, loading, sources, validation};
 use crate::pki::{Validity, pin};
 use crate::types::Location;
@@ -130,7 +131,15 @@ pub async fn cluster(node: &Inspection, findings: &mut Findings) {
         return findings.error(Check::Api, cause, fix);
     }
     if let Some(access) = &access {
-        credential(access, kubelet.node.as_deref(), findings).await;
+        let new_token = match layers::signer(loaded) {
+            Some(_) => {
+                "run `nodeboot token create --print-join-command` on a control-plane node, and run the line that it prints here"
+            }
+            None => {
+                "make one with `nodeboot token create` or `kubeadm token create`, and set `cluster.token`"
+            }
+        };
+        credential(access, kubelet.node.as_deref(), new_token, findings).await;
     } else if !root.text(join::CA).is_ok_and(|ca| pin::of_pem(&ca).is_ok()) {
         let cause = format!("the node has no CA in {}", join::CA);
         findings.error(Check::Ca, cause, CORRECT_THE_CA);
@@ -191,7 +200,13 @@ pub async fn connect(address: SocketAddr) -> Result<(), String> {
     }
 }
 
-async fn credential(access: &Access, node_name: Option<&str>, findings: &mut Findings) {
+/// `new_token` says how this node gets one.
+async fn credential(
+    access: &Access,
+    node_name: Option<&str>,
+    new_token: &'static str,
+    findings: &mut Findings,
+) {
     let ask = async {
         unless(
             &[StatusCode::UNAUTHORIZED],
@@ -204,7 +219,7 @@ async fn credential(access: &Access, node_name: Option<&str>, findings: &mut Fin
     ) {
         (Ok(Some(None)), Credential::Token(_)) => (
             "the API server refuses the bootstrap token: it has expired, or is not this cluster's",
-            "make one with `nodeboot token create` or `kubeadm token create`, and set `cluster.token`",
+            new_token,
         ),
         (Ok(Some(None)), Credential::Certificate { .. }) => (
             "the API server refuses kubelet's certificate: it is from another cluster, or from a CA that has been replaced",

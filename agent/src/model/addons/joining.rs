@@ -12,12 +12,15 @@ use crate::config::components::Moment;
 use crate::model::discovery::{API_PORT, Names};
 use crate::model::formats;
 use crate::pki::token::BootstrapToken;
+use crate::pki::trust::SignedStatement;
 use crate::types::{Fragment, Secrets};
 
 /// The name by which API servers are known to kubelets.
 pub const KUBELET_CLIENT: &str = "kube-apiserver-kubelet-client";
 /// The group of whoever has a join token.
 pub const JOINERS: &str = "system:bootstrappers:nodeboot";
+/// In `cluster-info`: what workers are to trust, once keys have been rotated.
+pub const TRUST_KEY: &str = "nodeboot-trust";
 const PUBLIC: &str = "kube-public";
 /// Tells the config's tokens from those of `token create`. Clusters have it stored, so it must not change.
 pub const LISTED: &str = "From the members' config";
@@ -46,7 +49,11 @@ pub fn objects(
     let kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "clusters": [{"name": "", "cluster": cluster}]});
     let read_info = json!([{"apiGroups": [""], "resources": ["configmaps"], "resourceNames": ["cluster-info"], "verbs": ["get"]}]);
     let read_dns = json!([{"apiGroups": [""], "resources": ["services"], "resourceNames": ["kube-dns"], "verbs": ["get"]}]);
-    let info = json!({"data": {"kubeconfig": formats::yaml(&kubeconfig)}});
+    let mut info = json!({"data": {"kubeconfig": formats::yaml(&kubeconfig)}});
+    let keys = (config.control_plane.as_ref()).and_then(|plane| plane.keys(secrets));
+    if let Some(statement) = keys.and_then(|keys| SignedStatement::of(&keys).ok()?) {
+        info["data"][TRUST_KEY] = json!(json!(statement).to_string());
+    }
     let (dns_reader, info_reader) = ("nodeboot:find-dns", "nodeboot:cluster-info");
     let (bootstrapper, kubelet_admin) = ("system:node-bootstrapper", "system:kubelet-api-admin");
     let renewer = approval("selfnodeclient");
@@ -60,6 +67,12 @@ pub fn objects(
         object("v1", "ConfigMap", PUBLIC, "cluster-info", info),
         role(PUBLIC, info_reader, read_info),
         binding(PUBLIC, "cluster-info", info_reader, anonymous),
+        binding(
+            PUBLIC,
+            "nodes-cluster-info",
+            info_reader,
+            Group("system:nodes"),
+        ),
     ];
     let tokens = config.control_plane.iter().flat_map(|plane| &plane.tokens);
     for listed in tokens.filter(|listed| listed.end().is_none_or(|end| end.0 > now)) {

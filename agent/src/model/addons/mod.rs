@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 pub(super) use core_dns::check_image as check_dns_image;
 pub use core_dns::{SELECTOR as CORE_DNS_SELECTOR, image as core_dns_image};
-pub use joining::{JOINERS, KUBELET_CLIENT, LISTED, is_dropped_token, token_secret};
+pub use joining::{JOINERS, KUBELET_CLIENT, LISTED, TRUST_KEY, is_dropped_token, token_secret};
 pub use kube_proxy::image as kube_proxy_image;
 
 use crate::config::NodeConfig;

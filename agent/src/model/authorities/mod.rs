@@ -46,11 +46,23 @@ impl Authority {
             )),
             false => pki::Authority::load(&certificate, &key),
         };
+        let history = plane.keys(secrets).and_then(|keys| keys.history().ok());
+        let chain = history
+            .filter(|_| stem == CLUSTER)
+            .unwrap_or_default()
+            .server_chain();
+        let signer = signer.map(|signer| signer.with_server_chain(chain));
         let signer = signer.map_err(|cause| format!("{stem}.crt and {stem}.key: {cause:#}"));
         Some(Self {
             signer: Arc::new(out.checked(at!["controlPlane", "secrets"], signer)?),
             certificate,
         })
+    }
+
+    /// The certificate that signs, if others are trusted beside it.
+    pub fn signer_among_several(&self) -> Option<String> {
+        let has_several = pki::certificates(&self.certificate).is_ok_and(|all| all.len() > 1);
+        has_several.then(|| self.signer.certificate_pem())
     }
 
     /// Adds `<stem>.crt` and `<stem>.key`.

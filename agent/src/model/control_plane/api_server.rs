@@ -19,7 +19,7 @@ use crate::pki::{LeafSpec, PrivateKey, Usage};
 use crate::types::{Fragment, Mode};
 
 /// On the pod: the names of the encryption keys that it runs with.
-pub const KEYS_ANNOTATION: &str = "nodeboot/encryption-keys";
+const KEYS_ANNOTATION: &str = "nodeboot/encryption-keys";
 pub(super) const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 /// The probes use the first that is open. Restarting the API server does not bring etcd back.
 pub(super) const LIVENESS: [&str; 3] = [

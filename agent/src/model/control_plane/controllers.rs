@@ -15,6 +15,9 @@ pub(super) fn render(node: &ControlPlaneNode, out: &mut Builder) {
     let cluster = &node.config.cluster;
     let mut manager = controller(node, &node.settings.controller_manager, out);
     let ca = manager.path("ca.crt");
+    // It refuses to sign with a bundle.
+    let signer = node.cluster_ca.signer_among_several();
+    let signer = signer.map_or(ca.clone(), |pem| manager.file("signing-ca.crt", pem, out));
     let ca_key = manager.secret("ca.key", node.file("ca.key"), out);
     let service_account_key =
         manager.secret(SERVICE_ACCOUNT_KEY, node.file(SERVICE_ACCOUNT_KEY), out);
@@ -24,8 +27,8 @@ pub(super) fn render(node: &ControlPlaneNode, out: &mut Builder) {
         .set_list("cluster-name", &cluster.name)
         .set("use-service-account-credentials", true)
         .set("service-account-private-key-file", service_account_key)
-        .set("root-ca-file", &ca)
-        .set("cluster-signing-cert-file", ca)
+        .set("root-ca-file", ca)
+        .set("cluster-signing-cert-file", signer)
         .set("cluster-signing-key-file", ca_key)
         .set_list("service-cluster-ip-range", cluster.service_cidrs())
         .set("allocate-node-cidrs", !cluster.pod_cidrs.is_empty())

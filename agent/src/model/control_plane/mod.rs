@@ -12,10 +12,10 @@ mod static_pod;
 use super::authorities::{self, Authority};
 use super::discovery::API_PORT;
 use super::join::{self, Access};
-use super::resource::{Asset, Component, Entry, ModeRule, Placement};
+use super::resource::{Asset, Component, Entry, Kind, ModeRule, Placement, ResourceId};
 use super::{Builder, addons, balancer, etcd, formats, kubelet};
 use crate::config::assets::Manifest;
-use crate::config::components::Settings;
+use crate::config::components::{KubeProgram, Settings};
 use crate::config::control_plane::ControlPlane;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
@@ -25,7 +25,7 @@ use crate::pki::{LeafSpec, Usage};
 use crate::types::{AbsolutePath, Known, Mode, Name, Secrets};
 
 pub use addresses::{MANAGER_PORT, SCHEDULER_PORT, check_node};
-pub use api_server::{KEYS_ANNOTATION, names};
+pub use api_server::names;
 
 /// Marks control-plane Nodes, as a label and as a taint. No kubelet can give itself the label.
 pub const ROLE: &str = "node-role.kubernetes.io/control-plane";
@@ -107,6 +107,8 @@ pub fn render(
     };
     let ca = out.add_kept(Entry::file(join::CA, &*node.cluster_ca.certificate));
     api_server::render(&node, etcd?, out);
+    // So that the engine can let the API server stop while its etcd still runs.
+    out.order(&api_server_manifest(), &ResourceId::unit(etcd::UNIT));
     controllers::render(&node, out);
 
     out.begin_component(at!["controlPlane"], Component::Kubelet);
@@ -124,6 +126,11 @@ pub fn render(
         bootstrap_kubeconfig: None,
         inputs: after,
     })
+}
+
+pub fn api_server_manifest() -> ResourceId {
+    let name = KubeProgram::ApiServer.name();
+    ResourceId::new(Kind::File, format!("{}/{name}.yaml", kubelet::MANIFESTS))
 }
 
 pub fn manifest_path(manifest: &Manifest) -> AbsolutePath {

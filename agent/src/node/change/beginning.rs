@@ -13,7 +13,7 @@ use crate::host::Root;
 use crate::host::lock::RunLock;
 use crate::net::Deadline;
 use crate::node::history::History;
-use crate::node::{Machine, generations, pause, usage};
+use crate::node::{Machine, generations, pause, rotation, usage};
 
 /// Who applies a config.
 pub enum Initiator {
@@ -85,6 +85,10 @@ pub async fn note(
                 !is_probed || attempt.may_begin(),
                 "the API cannot be reached"
             );
+            if rotation::is_locked_out(root, next) {
+                // The cluster gives it no config until it has joined again.
+                attempt.baseline.failing.push(Probe::Source);
+            }
             if let Origin::Command(_) = attempt.origin {
                 // The daemon may lack the operator's credentials, and `--force` may change the cluster.
                 attempt.baseline.failing.push(Probe::Source);

@@ -3,13 +3,14 @@
 use crate::config::NodeConfig;
 use crate::config::class::Class;
 use crate::config::hooks;
+use crate::config::saved::Loaded;
 use crate::engine::report::{Action, Report};
 use crate::model::resource::{Kind, ResourceId};
 use crate::model::{agent, join};
 use crate::stored::files;
 
 /// `plan` is that of `next`, and has been checked for what is refused.
-pub fn of(current: &NodeConfig, next: &NodeConfig, plan: &Report) -> Class {
+pub fn of(current: &Loaded, next: &Loaded, plan: &Report) -> Class {
     // kubelet reads the bootstrap kubeconfig only to join. If it has to, the plan restarts it.
     let changes_nothing = plan.changes.iter().all(|change| {
         let is_file = |path| change.resource == ResourceId::new(Kind::File, path);
@@ -17,9 +18,12 @@ pub fn of(current: &NodeConfig, next: &NodeConfig, plan: &Report) -> Class {
             change.resource == agent::daemon() && change.action == Action::Restart;
         is_file(files::CONFIG.path) || is_file(join::BOOTSTRAP_KUBECONFIG) || restarts_daemon
     });
+    // In a rotation, the daemon restarts kubelet.
+    let reissues = current.trust.is_some() && current.trust != next.trust;
+    let is_same_for_daemon = for_daemon(&current.config) == for_daemon(&next.config) && !reissues;
     if !plan.disruptions.is_empty() {
         Class::Disruptive
-    } else if changes_nothing && for_daemon(current) == for_daemon(next) {
+    } else if changes_nothing && is_same_for_daemon {
         Class::None
     } else {
         Class::Staged
@@ -66,7 +70,7 @@ mod tests {
             changes: files.map(change).collect(),
             ..Report::default()
         };
-        of(&loaded(&[]).config, &loaded(&[next]).config, &plan)
+        of(&loaded(&[]), &loaded(&[next]), &plan)
     }
 
     #[test]

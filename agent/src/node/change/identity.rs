@@ -67,6 +67,9 @@ fn difference(current: &Loaded, next: &Loaded) -> ShortDigest {
     if !old.is_subset(&new) {
         hashed.extend(old.symmetric_difference(&new).copied().flatten());
     }
+    if current.trust != next.trust {
+        hashed.extend(next.trust.iter().flat_map(|trust| trust.digest().0));
+    }
     Sha256::of(&hashed).into()
 }
 

@@ -207,6 +207,13 @@ impl Store {
         self.write(name, bytes.into(), Overwrite::Allowed).await
     }
 
+    /// Like [`Self::put`], for bytes that must not travel in the clear.
+    pub async fn put_secret(&self, name: &str, bytes: impl Into<Bytes>) -> Result<()> {
+        let (key, bytes) = (self.key(name)?, bytes.into());
+        let ask = || self.trusted.put(&key, bytes.clone(), Overwrite::Allowed);
+        self.retried("writing", name, ask).await
+    }
+
     /// Writes a small object unless it exists, and gives what it holds afterwards. The caller won
     /// if those are its own bytes, which stays true when a reply is lost or the call is repeated.
     pub async fn put_if_absent(&self, name: &str, bytes: impl Into<Bytes>) -> Result<Vec<u8>> {

@@ -128,8 +128,8 @@ pub fn run(lab: &Lab) -> Result<()> {
     lab.step("another apply changes nothing", || {
         control_plane.apply(&config)?.expect_no_change()
     })?;
-    lab.step("three steps move every Secret to a new key", || {
-        rotate(control_plane, &kubectl, &config)
+    lab.step("one command moves every Secret to a new key", || {
+        rotate(control_plane, &kubectl)
     })
 }
 
@@ -250,26 +250,13 @@ fn expect_denial(worker: &Guest, kubectl: &Kubectl) -> Result<()> {
     })
 }
 
-fn rotate(control_plane: &Guest, kubectl: &Kubectl, config: &Value) -> Result<()> {
-    const ROTATE: &str = "nodeboot secrets rotate --cloud none";
+fn rotate(control_plane: &Guest, kubectl: &Kubectl) -> Result<()> {
     let keys_in_use = format!(
         "{ETCDCTL} get --prefix /registry/secrets/ | grep -ao 'k8s:enc:secretbox:v1:key[0-9]' | sort -u"
     );
     kubectl.run("create secret generic kept --from-literal=word=swordfish")?;
     control_plane.expect(&keys_in_use, "k8s:enc:secretbox:v1:key1")?;
-    for _ in 0..2 {
-        control_plane.wait_for("the next step is taken", 180, ROTATE)?;
-        let early = control_plane.try_run(ROTATE)?;
-        ensure!(
-            early.code == Some(1)
-                && early
-                    .stderr
-                    .contains("does not run with this directory's keys"),
-            "{early:?}"
-        );
-        control_plane.apply(config)?;
-    }
-    control_plane.wait_for("the last step is taken", 180, ROTATE)?;
+    control_plane.type_in("nodeboot secrets rotate --timeout 590s")?;
     control_plane.expect(&keys_in_use, "k8s:enc:secretbox:v1:key2")?;
     let secret = kubectl.get("secret/kept")?;
     ensure!(

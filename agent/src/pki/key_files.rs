@@ -1,0 +1,100 @@
+//! The files of a cluster's secrets directory, as one value.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::encryption::EncryptionKeys;
+use super::key_history::{KeyHistory, KeyName};
+use super::{Authority, Issued, PrivateKey, Validity, pin};
+use crate::stored::files::ENCRYPTION_KEYS;
+use crate::types::{Sha256, ShortDigest};
+
+/// Each file's text by its name. A public file lists all that is trusted, the signing key first.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Keys(pub BTreeMap<String, String>);
+
+pub(super) fn public_file(name: KeyName) -> String {
+    match name {
+        KeyName::ServiceAccount => format!("{}.pub", name.stem()),
+        _ => format!("{}.crt", name.stem()),
+    }
+}
+
+pub(super) fn private_file(name: KeyName) -> String {
+    format!("{}.key", name.stem())
+}
+
+impl Keys {
+    fn text(&self, file: &str) -> &str {
+        self.0.get(file).map_or("", String::as_str)
+    }
+
+    /// The certificates or public keys that are trusted, as PEM.
+    pub fn trusted(&self, name: KeyName) -> &str {
+        self.text(&public_file(name))
+    }
+
+    pub(super) fn private(&self, name: KeyName) -> &str {
+        self.text(&private_file(name))
+    }
+
+    pub fn authority(&self, name: KeyName) -> Issued {
+        Issued {
+            certificate: self.trusted(name).into(),
+            key: self.private(name).into(),
+        }
+    }
+
+    pub fn signer(&self, name: KeyName) -> Result<Authority> {
+        Authority::load(self.trusted(name), self.private(name)).with_context(|| name.to_string())
+    }
+
+    /// The signing key as [`KeyHistory`] names it. A CA goes by its public key, so that its
+    /// certificate can be issued again.
+    pub fn id(&self, name: KeyName) -> Result<String> {
+        match name {
+            KeyName::ServiceAccount => Ok(PrivateKey::from_pem(self.private(name))
+                .context(name)?
+                .public_pem()),
+            _ => pin::of_pem(&self.signer(name)?.certificate_pem()),
+        }
+    }
+
+    /// When each signing CA expires.
+    pub fn authority_ends(&self) -> Vec<(KeyName, SystemTime)> {
+        let end = |name| {
+            Some((
+                name,
+                Validity::of(&self.signer(name).ok()?.certificate_pem())?.end,
+            ))
+        };
+        KeyName::AUTHORITIES.into_iter().filter_map(end).collect()
+    }
+
+    pub fn encryption(&self) -> Result<EncryptionKeys> {
+        EncryptionKeys::parse(self.text(ENCRYPTION_KEYS.path).as_bytes())
+    }
+
+    pub(super) fn set_encryption(&mut self, keys: &EncryptionKeys) {
+        self.0.insert(ENCRYPTION_KEYS.path.into(), keys.to_json());
+    }
+
+    pub fn history(&self) -> Result<KeyHistory> {
+        Ok(self.encryption()?.history)
+    }
+
+    pub(super) fn edit_history(&mut self, edit: impl FnOnce(&mut KeyHistory)) -> Result<()> {
+        let mut keys = self.encryption()?;
+        edit(&mut keys.history);
+        self.set_encryption(&keys);
+        Ok(())
+    }
+
+    pub fn digest(&self) -> ShortDigest {
+        Sha256::of(serde_json::json!(self).to_string().as_bytes()).into()
+    }
+}
