@@ -81,6 +81,24 @@ tests:
               summary: /old on a has not been renewed, and is near its end.
               runbook_url: docs/fleet/monitoring.md#nodebootcertificateexpiring
 
+  # Of ten years, one CA has eleven months left and the other thirteen. Two nodes make one alert.
+  - interval: 1m
+    input_series:
+      - {series: 'nodeboot_ca_start_timestamp_seconds{job="nodeboot", instance="a", ca="etcd"}', values: -286500000+0x15}
+      - {series: 'nodeboot_ca_expiry_timestamp_seconds{job="nodeboot", instance="a", ca="etcd"}', values: 28860000x15}
+      - {series: 'nodeboot_ca_start_timestamp_seconds{job="nodeboot", instance="b", ca="etcd"}', values: -286500000+0x15}
+      - {series: 'nodeboot_ca_expiry_timestamp_seconds{job="nodeboot", instance="b", ca="etcd"}', values: 28860000x15}
+      - {series: 'nodeboot_ca_start_timestamp_seconds{job="nodeboot", instance="a", ca="cluster"}', values: -281200000+0x15}
+      - {series: 'nodeboot_ca_expiry_timestamp_seconds{job="nodeboot", instance="a", ca="cluster"}', values: 34160000x15}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: NodebootCaExpiring
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nodeboot, ca: etcd}
+            exp_annotations:
+              summary: The etcd CA is near its end, and must be rotated.
+              runbook_url: docs/fleet/monitoring.md#nodebootcaexpiring
+
   # A halt lasts through a change of coordinator.
   - interval: 1m
     input_series:

@@ -47,6 +47,18 @@ groups:
           summary: "{{ $labels.path }} on {{ $labels.instance }} has not been renewed, and is near its end."
           runbook_url: docs/fleet/monitoring.md#nodebootcertificateexpiring
 
+      - alert: NodebootCaExpiring
+        expr: >-
+          min by (job, cluster, ca) (
+            (nodeboot_ca_expiry_timestamp_seconds - time())
+            / (nodeboot_ca_expiry_timestamp_seconds - nodeboot_ca_start_timestamp_seconds)
+          ) < 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.ca }} CA is near its end, and must be rotated.
+          runbook_url: docs/fleet/monitoring.md#nodebootcaexpiring
+
       - alert: NodebootRolloutHalted
         expr: max by (job, cluster) (nodeboot_rollout_halts) > 0
         for: 2m

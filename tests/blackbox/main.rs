@@ -36,6 +36,7 @@ mod properties;
 mod pruning;
 mod publish;
 mod reset;
+mod rotation;
 mod safe_defaults;
 mod schema_and_validate;
 mod secrets;

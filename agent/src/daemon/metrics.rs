@@ -105,12 +105,18 @@ pub fn text(
     let ends = periods.iter().map(|(path, it)| (path, seconds(it.end)));
     out.family("certificate_expiry_timestamp_seconds", help, "path", ends);
     if let Some(services) = services {
-        let ends = Vec::from_iter(services.loaded.keys().iter().flat_map(Keys::authority_ends));
-        let ends = ends
-            .iter()
-            .map(|(name, end)| (name.argument(), seconds(*end)));
-        let help = "When a CA whose key this control-plane node has expires.";
-        out.family("ca_expiry_timestamp_seconds", help, "ca", ends);
+        if let Some(authorities) = services.loaded.keys().as_ref().map(Keys::validities) {
+            let help = "When a CA that signs became valid.";
+            let starts = authorities
+                .iter()
+                .map(|(name, it)| (name.argument(), seconds(it.start)));
+            out.family("ca_start_timestamp_seconds", help, "ca", starts);
+            let help = "When a CA that signs expires.";
+            let ends = authorities
+                .iter()
+                .map(|(name, it)| (name.argument(), seconds(it.end)));
+            out.family("ca_expiry_timestamp_seconds", help, "ca", ends);
+        }
         let help = "Control-plane nodes whose discovery records are current.";
         out.gauge("live_members", help, services.discovery.live().len() as u64);
         if services.discovery.member.is_some() {

@@ -1,7 +1,6 @@
 //! The files of a cluster's secrets directory, as one value.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -64,15 +63,18 @@ impl Keys {
         }
     }
 
-    /// When each signing CA expires.
-    pub fn authority_ends(&self) -> Vec<(KeyName, SystemTime)> {
-        let end = |name| {
+    /// Of each CA that signs.
+    pub fn validities(&self) -> Vec<(KeyName, Validity)> {
+        let validity = |name| {
             Some((
                 name,
-                Validity::of(&self.signer(name).ok()?.certificate_pem())?.end,
+                Validity::of(&self.signer(name).ok()?.certificate_pem())?,
             ))
         };
-        KeyName::AUTHORITIES.into_iter().filter_map(end).collect()
+        KeyName::AUTHORITIES
+            .into_iter()
+            .filter_map(validity)
+            .collect()
     }
 
     pub fn encryption(&self) -> Result<EncryptionKeys> {

@@ -129,15 +129,15 @@ fn reason(node: &FleetNode, has_report: bool) -> String {
         true => "if it has been replaced, delete its Node".into(),
         false => format!("to go on without it, pass `--skip {}`", node.name),
     };
-    let detail = node.reason.as_deref().unwrap_or("no reason is given");
+    let detail = (node.reason.as_ref()).map_or(String::new(), |it| format!(": {it}"));
     match node.change {
         _ if node.health == Health::Unreachable => format!("is unreachable; {or_else}"),
         Position::Paused => "is paused; run `nodeboot resume` there".into(),
-        Position::Failed | Position::RollingBack => format!("has rolled a change back: {detail}"),
-        Position::Refusing => format!("cannot use its config: {detail}"),
+        Position::Failed | Position::RollingBack => format!("has rolled a change back{detail}"),
+        Position::Refusing => format!("cannot use its config{detail}"),
         Position::Changing => "is making a change".into(),
         Position::Waiting if node.progress().is_some_and(|it| it.stage == Stage::Waiting) => {
-            format!("waits for its turn: {detail}")
+            format!("waits for its turn{detail}")
         }
         _ if !has_report => format!("{NO_REPORT}; {or_else}"),
         _ => "has not read this phase yet".into(),

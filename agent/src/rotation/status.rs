@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::confirmation::{self, Behind};
 use super::observation::Observation;
 use crate::config::components::Moment;
+use crate::pki::Validity;
 use crate::pki::key_files::Keys;
 use crate::pki::key_history::KeyName;
 use crate::pki::rotation::{Phase, Unfinished};
@@ -42,11 +43,11 @@ impl Status {
         let now = rotation.and_then(|it| it.unfinished.clone());
         let keys =
             (rotation.filter(|_| now.is_some())).map_or(seen.first_nodes_keys(), |it| &it.keys);
-        let authority = |(name, end)| {
+        let authority = |(name, validity): (_, Validity)| {
             Ok(AuthorityStatus {
                 name,
                 sha256: keys.id(name)?,
-                expires: Moment(end),
+                expires: Moment(validity.end),
             })
         };
         let behind = rotation.map(|it| confirmation::behind(&seen.nodes, it, &[]));
@@ -56,7 +57,7 @@ impl Status {
             undo: now.as_ref().is_some_and(|it| it.is_undo),
             behind: behind.transpose()?.unwrap_or_default(),
             authorities: keys
-                .authority_ends()
+                .validities()
                 .into_iter()
                 .map(authority)
                 .collect::<Result<_>>()?,

@@ -75,11 +75,17 @@ impl Writer {
         node.write(&format!("{dir}/acknowledged"), "")?;
         kubectl.run("create role writer --verb=create --resource=configmaps")?;
         kubectl.run("create rolebinding writer --role=writer --serviceaccount=default:default")?;
+        // kubectl needs the dynamic loader.
+        let mounts = [
+            ("writer", &*dir),
+            ("lib", "/usr/lib"),
+            ("lib64", "/usr/lib64"),
+        ];
         let container = json!({
             "name": "writer",
             "image": Image::Busybox.name(),
             "command": ["sh", "/writer/run"],
-            "volumeMounts": [{"name": "writer", "mountPath": "/writer"}],
+            "volumeMounts": mounts.map(|(name, _)| json!({"name": name, "mountPath": format!("/{name}")})),
         });
         kubectl.apply(&json!({
             "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "writer"},
@@ -87,7 +93,7 @@ impl Writer {
                 "nodeName": node.name(),
                 "terminationGracePeriodSeconds": 0,
                 "containers": [container],
-                "volumes": [{"name": "writer", "hostPath": {"path": dir}}],
+                "volumes": mounts.map(|(name, path)| json!({"name": name, "hostPath": {"path": path}})),
             },
         }))?;
         writer.wait_for_more().map(|()| writer)

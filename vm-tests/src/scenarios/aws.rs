@@ -43,7 +43,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         },
     )?;
 
-    let (worker, kubectl) = (
+    let (worker, mut kubectl) = (
         lab.boot("worker")?,
         Kubectl::new(lab, &cluster.kubeconfig(&control_plane)?)?,
     );
@@ -106,6 +106,29 @@ pub fn run(lab: &Lab) -> Result<()> {
     })?;
 
     lab.step(
+        "a rotation updates SSM, and a worker that missed it comes back by itself",
+        || {
+            worker.cut_power()?;
+            let rotate =
+                format!("nodeboot ca rotate cluster --skip {id} --cloud aws --timeout 590s");
+            control_plane.run(&rotate)?;
+            let authority = control_plane.read("/etc/kubernetes/pki/ca.crt")?;
+            ensure!(
+                authority != cluster.secret("ca.crt")?,
+                "the CA is the old one"
+            );
+            // Without its own copy, the node has only what SSM holds.
+            control_plane.run("rm /var/lib/nodeboot/daemon/rotation.json")?;
+            AwsCluster::apply(&control_plane, "member", "1m")?.expect_no_change()?;
+            worker.boot()?;
+            control_plane.wait_for("it joins again", 300, &format!("{GRANTS} | grep -x 3"))?;
+            kubectl = Kubectl::new(lab, &control_plane.run("nodeboot kubeconfig --cloud aws")?)?;
+            kubectl.wait_until_ready_as(&id, &worker)?;
+            worker.wait_for_phase("ready")
+        },
+    )?;
+
+    lab.step(
         "it reboots to Ready with AWS out of reach, and does not join again",
         || {
             worker.run(
@@ -114,7 +137,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             worker.cut_power()?;
             worker.boot()?;
             kubectl.wait_until_ready_as(&id, &worker)?;
-            control_plane.expect(GRANTS, "2")
+            control_plane.expect(GRANTS, "3")
         },
     )
 }

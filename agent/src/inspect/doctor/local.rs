@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use indicatif::HumanBytes;
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -33,8 +33,6 @@ const DIRS: [&str; 8] = [
 /// Below this share of a disk, and this many bytes, kubelet is about to evict pods.
 const LOW_PERCENT: u64 = 10;
 const LOW_BYTES: u64 = 5 << 30;
-/// As in the shipped alert. Pods must be replaced between a rotation and the old CA's end.
-const CA_NOTICE: Duration = Duration::from_secs(180 * 24 * 3600);
 const EXTEND_THE_CA: &str =
     "follow \"Extend a CA that has expired\" in the manual's page on rotating keys";
 const ROLL_BACK: &str = "if a new config broke it, run `nodeboot rollback`";
@@ -78,12 +76,14 @@ pub fn certificates(node: &Inspection, findings: &mut Findings) {
     let keys = node.loaded.as_ref().and_then(Loaded::keys);
     let runs_etcd = (node.loaded.as_ref()).is_some_and(|it| it.config.runs_etcd());
     let is_operators = |path: &str| path.ends_with("oidc-ca.crt") || path == etcd::CA && !runs_etcd;
-    for (name, end) in keys.iter().flat_map(Keys::authority_ends) {
+    for (name, Validity { start, end, .. }) in keys.iter().flat_map(Keys::validities) {
+        // As in the shipped alert. Pods must be replaced between a rotation and the old CA's end.
+        let late = end.duration_since(start).unwrap_or_default() / 10;
         let (check, at) = (Check::Certificate, saved::time(end));
         let rotate = format!("run `nodeboot ca rotate {}`", name.argument());
         match end.duration_since(now) {
             Err(_) => findings.error(check, format!("{name} expired at {at}"), EXTEND_THE_CA),
-            Ok(left) if left < CA_NOTICE => {
+            Ok(left) if left < late => {
                 findings.warning(check, format!("{name} expires at {at}"), &rotate)
             }
             Ok(_) => {}
