@@ -78,7 +78,7 @@ pub async fn ca(globals: &Globals, command: Ca) -> Result<Exit> {
     if *end == End::Finished && !rotation.is_undo && rotation.names.contains(&KeyName::Cluster) {
         text += &format!(
             "Other kubeconfigs no longer work, and `nodeboot kubeconfig` issues new ones.\n\
-             Where a config has `cluster.ca`, set its `sha256` to {pin}.\n\
+             Where a config has `cluster.ca`, give it the new ca.crt, or the pin {pin}.\n\
              Running pods trust the old CA until they are replaced. Replace them before it expires, and at once if it has leaked.\n"
         );
     }
@@ -125,10 +125,10 @@ fn exit(end: End) -> Exit {
     }
 }
 
-fn continuation(now: &Unfinished) -> String {
-    let line = |undo| Command::of(now).line(undo);
-    match now.is_undo || now.phase == Phase::Distrust {
-        true => format!("`{}` continues it.\n", line(now.is_undo)),
+fn continuation(current: &Unfinished) -> String {
+    let line = |undo| Command::of(current).line(undo);
+    match current.is_undo || current.phase == Phase::Distrust {
+        true => format!("`{}` continues it.\n", line(current.is_undo)),
         false => format!(
             "`{}` continues it, and `{}` takes it back.\n",
             line(false),
@@ -160,18 +160,23 @@ async fn status(globals: &Globals, cluster: &Cluster) -> Result<Exit> {
     let deadline = globals.deadline().or_after(STATUS_TIMEOUT);
     let status = (deadline.bound("asking the cluster", Status::read(&server, &keys))).await??;
     let mut text = match &status.unfinished {
-        None => "No rotation is under way.\n".into(),
-        Some(now) => format!(
+        None if status.abandoned.is_empty() => "No rotation is under way.\n".into(),
+        None => format!(
+            "A rotation of {} was cut short by a restore or a replaced node, and the old keys are still trusted.\n\
+             `nodeboot ca rotate` begins another, which ends that.\n",
+            listed(&status.abandoned)
+        ),
+        Some(current) => format!(
             "The {} of {} is in the phase {}: {}.\n{}",
-            if now.is_undo {
+            if current.is_undo {
                 "undoing of the rotation"
             } else {
                 "rotation"
             },
-            listed(&now.names),
-            now.phase,
-            purpose(now),
-            continuation(now)
+            listed(&current.names),
+            current.phase,
+            purpose(current),
+            continuation(current)
         ),
     };
     let heading = ["CA", "EXPIRES", "SHA256"].map(String::from).into();

@@ -122,7 +122,8 @@ impl Services {
             )?));
         }
         let key_service = (config.control_plane.as_ref().zip(loaded.keys()))
-            .map(|(plane, keys)| Arc::new(KeyService::new(&machine.root, plane, keys)));
+            .map(|(plane, keys)| KeyService::new(&machine.root, plane, keys).map(Arc::new))
+            .transpose()?;
         Ok(Self {
             key_service,
             addresses: OwnAddresses::new(config.clone(), machine.instance.saved()),

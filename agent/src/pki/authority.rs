@@ -125,8 +125,7 @@ impl Authority {
         key: &impl rcgen::PublicKeyData,
         now: SystemTime,
     ) -> Result<String> {
-        let leaf = (self.sign_params(spec.params()?, key, spec.lifetime, now))
-            .with_context(|| format!("cannot issue a certificate for {}", spec.common_name))?;
+        let leaf = self.sign_params(spec.params()?, key, spec.lifetime, now)?;
         Ok(match spec.usage {
             Usage::Server => leaf + &self.chain + &self.server_chain,
             Usage::Client | Usage::ServerAndClient => leaf + &self.chain,
@@ -155,7 +154,8 @@ impl Authority {
 
         params.not_before = clock - BACKDATE;
         params.not_after = clock + lifetime.min((end - clock).unsigned_abs());
-        let certificate = params.signed_by(key, &self.issuer)?;
+        let certificate =
+            (params.signed_by(key, &self.issuer)).context("cannot sign a certificate")?;
         let name = own.subject().as_raw();
         let der = issuer_name::replace(certificate.der(), name, self.issuer.key())?;
         Ok(pem::encode("CERTIFICATE", &der))

@@ -15,7 +15,7 @@ const KEY_BYTES: usize = 32;
 pub struct EncryptionKeys {
     /// The first encrypts, and all decrypt. None is ever dropped, since snapshots need them.
     keys: Vec<Key>,
-    rotation: Rotation,
+    rotation: RotationState,
     /// Of the other keys. It is here since a snapshot needs both, and every copy of the keys has this file.
     #[serde(default, skip_serializing_if = "KeyHistory::is_empty")]
     pub history: KeyHistory,
@@ -34,7 +34,7 @@ struct Key {
 /// Every API server must be able to read with a key before any writes with it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Rotation {
+enum RotationState {
     Idle,
     /// The last key is new, and only decrypts.
     Added,
@@ -55,7 +55,7 @@ impl EncryptionKeys {
     pub fn generate() -> Result<Self> {
         Ok(Self {
             keys: vec![Key::generate(1)?],
-            rotation: Rotation::Idle,
+            rotation: RotationState::Idle,
             history: KeyHistory::default(),
         })
     }
@@ -82,7 +82,7 @@ impl EncryptionKeys {
 
     pub fn ids(&self) -> ClusterKeys {
         let ids = (self.keys.iter()).map(|key| KeyId::new(&key.name, &key.secret));
-        let unused = usize::from(self.rotation == Rotation::Added && self.keys.len() > 1);
+        let unused = usize::from(self.rotation == RotationState::Added && self.keys.len() > 1);
         ClusterKeys {
             held: ids.clone().collect(),
             in_use: ids.take(self.keys.len() - unused).collect(),
@@ -92,14 +92,14 @@ impl EncryptionKeys {
     /// These keys, and a new one that only decrypts.
     pub(super) fn with_new_key(mut self) -> Result<Self> {
         self.keys.push(Key::generate(self.keys.len() + 1)?);
-        self.rotation = Rotation::Added;
+        self.rotation = RotationState::Added;
         Ok(self)
     }
 
     /// Has the key from [`Self::with_new_key`] encrypt.
     pub(super) fn promoted(mut self) -> Self {
         self.keys.rotate_right(1);
-        self.rotation = Rotation::Idle;
+        self.rotation = RotationState::Idle;
         self
     }
 

@@ -1,13 +1,13 @@
 //! The files of a cluster's secrets directory, as one value.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::encryption::EncryptionKeys;
 use super::key_history::{KeyHistory, KeyName};
-use super::{Authority, Issued, PrivateKey, Validity, pin};
+use super::{Authority, Issued, PrivateKey, Validity, pem, pin};
 use crate::stored::files::ENCRYPTION_KEYS;
 use crate::types::{Sha256, ShortDigest};
 
@@ -61,6 +61,17 @@ impl Keys {
                 .public_pem()),
             _ => pin::of_pem(&self.signer(name)?.certificate_pem()),
         }
+    }
+
+    /// The keys that a rotation has yet to stop trusting, one way or the other.
+    pub fn half_rotated(&self) -> BTreeSet<KeyName> {
+        let history = self.history().unwrap_or_default();
+        let trusts_two = |name: &KeyName| {
+            let trusted = pem::split(self.trusted(*name)).into_iter();
+            let ids = trusted.map(|block| pin::of_pem(&block).unwrap_or(block));
+            ids.filter(|id| history.of(*name).contains(id)).count() > 1
+        };
+        KeyName::SIGNING.into_iter().filter(trusts_two).collect()
     }
 
     /// Of each CA that signs.

@@ -88,7 +88,7 @@ pub fn check_ready(nodes: &[FleetNode], names: &BTreeSet<KeyName>, skip: &[Strin
 pub fn behind(nodes: &[FleetNode], rotation: &Rotation, skip: &[String]) -> Result<Vec<Behind>> {
     let of_workers = Trust::of(&rotation.keys)?.as_ref().map(Trust::digest);
     let is_concerned = |node: &&FleetNode| match &rotation.unfinished {
-        Some(now) => concerns(node, &now.names) && !skip.contains(&node.name),
+        Some(current) => concerns(node, &current.names) && !skip.contains(&node.name),
         None => !node.is_control_plane() && of_workers.is_some(),
     };
     let of_control_plane = Some(rotation.keys.digest());
@@ -178,24 +178,25 @@ mod tests {
     #[test]
     fn a_node_confirms_only_a_verified_generation_with_this_phase_and_nothing_stale() {
         let all = phases(&new_keys());
-        let [before, now] = [1, 2].map(|it| Trust::of(&all[it].keys).unwrap().unwrap().digest());
+        let [before, current] =
+            [1, 2].map(|it| Trust::of(&all[it].keys).unwrap().unwrap().digest());
         let has =
             |digest, stage| json!({"stage": stage, "isCurrent": true, "keys": {"digest": digest}});
         let nodes = [
             node("a", "True", has(all[1].keys.digest(), "done")),
-            node("done", "True", has(now, "done")),
-            node("done-and-off", "Unknown", has(now, "done")),
+            node("done", "True", has(current, "done")),
+            node("done-and-off", "Unknown", has(current, "done")),
             node("earlier", "True", has(before, "done")),
             node("off", "Unknown", has(before, "done")),
             node("old", "True", json!({})),
-            node("rolled-back", "True", has(now, "rejected")),
+            node("rolled-back", "True", has(current, "rejected")),
             node("skipped", "Unknown", has(before, "done")),
             node(
                 "stale",
                 "True",
-                json!({"keys": {"digest": now, "stale": "a token"}}),
+                json!({"keys": {"digest": current, "stale": "a token"}}),
             ),
-            node("verifying", "True", has(now, "verifying")),
+            node("verifying", "True", has(current, "verifying")),
         ];
         let behind = behind(&nodes, &all[2], &["skipped".into()]).unwrap();
         assert_eq!(

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::cloud::CloudClient;
 use crate::config::Problems;
@@ -11,13 +11,16 @@ use crate::config::control_plane::{ENCRYPTION_KEYS, SECRET_FILES};
 use crate::net::Deadline;
 use crate::node::admin_kubeconfig;
 use crate::pki::key_files::Keys;
+use crate::pki::rotation::Rotation;
 use crate::setup::access::ADMIN_FILE;
 use crate::setup::keys::Directory;
 use crate::source::secret_store;
 use crate::source::store::Store;
 use crate::types::{Location, Source};
 
-const STORE_TIMEOUT: Duration = Duration::from_secs(60);
+const STORE_TIMEOUT: Duration = Duration::from_secs(30);
+/// An advanced parameter holds 8 KB, and each phase adds some bytes.
+const SSM_LIMIT: usize = 8100;
 
 pub struct Copies {
     /// The operator's own.
@@ -27,24 +30,38 @@ pub struct Copies {
 }
 
 impl Copies {
-    /// Writes one of the `running` files again, to find out before a rotation whether that is allowed.
+    /// Gives every copy the cluster's `present` keys, and refuses unless it can follow the `rotation`.
     pub(super) async fn check(
         &self,
         sources: &BTreeSet<&Source>,
-        running: &Keys,
-    ) -> Result<(), Problems> {
-        let mut one = running.clone();
-        one.0.retain(|name, _| name == ENCRYPTION_KEYS);
-        let written = async {
-            for (dir, text) in self.directory.iter().zip(one.0.values()) {
-                dir.write(ENCRYPTION_KEYS, text)?;
-            }
-            self.update_stores(sources, &one).await
-        };
-        written.await.map_err(|cause| {
+        present: &Keys,
+        rotation: &Rotation,
+    ) -> Result<()> {
+        if let Some(dir) = &self.directory {
+            let (kept, known) = (dir.keys()?.encryption()?.ids(), present.encryption()?.ids());
+            ensure!(
+                kept.held.is_subset(&known.held),
+                Problems::one(format!(
+                    "{} has an encryption key that the cluster lacks, and that a snapshot may need; \
+                 copy its {ENCRYPTION_KEYS} to every control-plane node, and run `nodeboot apply` there",
+                    dir.0.display()
+                ))
+            );
+        }
+        let last = rotation
+            .unfinished
+            .as_ref()
+            .map_or(&rotation.keys, |it| it.target());
+        let is_in_ssm = sources.iter().any(|it| matches!(it.0, Location::Secret(_)));
+        ensure!(
+            !is_in_ssm || last.0.values().all(|text| text.len() <= SSM_LIMIT),
             Problems::one(format!(
-                "{cause:#}; run this where that may be written, since it must follow the rotation"
+                "{ENCRYPTION_KEYS} would outgrow an SSM parameter; move `controlPlane.secrets` to a bucket"
             ))
+        );
+        self.update(sources, present).await.map_err(|cause| {
+            let fix = "run this where that may be written, since it must follow the rotation";
+            Problems::one(format!("{cause:#}; {fix}")).into()
         })
     }
 

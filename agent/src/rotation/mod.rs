@@ -13,7 +13,7 @@ pub mod status;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::Problems;
 use crate::logging::notice::Notice;
@@ -65,34 +65,34 @@ pub async fn rotate(
         let started = start(server, &keys, request, copies).await;
         started.map_err(|cause| Fault::transient_if(!cause.is::<Problems>(), cause))
     };
-    let mut rotation = retry(
+    let (mut rotation, start) = retry(
         "asking the cluster",
         deadline.or_after(FIRST_CONTACT),
         attempt,
     )
     .await?;
     loop {
-        let now =
-            (rotation.unfinished.clone()).context("another command has ended the rotation")?;
-        let phase = finish_phase(server, &rotation, request, copies);
+        let current = (rotation.unfinished.clone()).context("it has ended")?;
+        let stop = request.stop_after(&current, start);
+        let phase = finish_phase(server, (&rotation, stop), request, copies);
         let end = match deadline.bound("waiting for the nodes", phase).await {
             Err(_) => End::TimedOut,
             Ok(next) => match next? {
                 Next::Stop(end) => end,
-                Next::Step(next) if next.unfinished.is_none() => End::Finished,
-                Next::Step(next)
-                    if (next.unfinished.iter()).any(|it| it.is_undo != now.is_undo) =>
-                {
-                    bail!("another command has begun to undo the rotation")
-                }
+                Next::Step(next) if !current.is_continued_by(&next) => bail!(
+                    "another command has undone this rotation, or begun another; see `nodeboot ca status`"
+                ),
                 Next::Step(next) => {
                     rotation = *next;
-                    continue;
+                    match rotation.unfinished {
+                        Some(_) => continue,
+                        None => End::Finished,
+                    }
                 }
             },
         };
         return Ok(Outcome {
-            rotation: now,
+            rotation: current,
             keys: rotation.keys,
             end,
         });
@@ -100,22 +100,37 @@ pub async fn rotate(
 }
 
 /// The rotation to follow, which this may have begun or turned round.
-async fn start(server: &str, keys: &Keys, request: &Request, copies: &Copies) -> Result<Rotation> {
+async fn start(
+    server: &str,
+    keys: &Keys,
+    request: &Request,
+    copies: &Copies,
+) -> Result<(Rotation, Start)> {
     let seen = Observation::read(server, keys).await?;
-    let latest = seen.rotation();
+    let (latest, sources) = (seen.rotation(), seen.sources());
     let start = request.start(latest.and_then(|it| it.unfinished.as_ref()))?;
     confirmation::check_skipped(&seen.nodes, &request.skip)?;
-    match (start, latest) {
-        (Start::Resume, Some(latest)) => Ok(latest.clone()),
-        (Start::Undo, Some(latest)) => seen.propose(&latest.undone()?).await,
+    let (present, wanted) = match (start, latest) {
+        (Start::Resume, Some(latest)) => (&latest.keys, latest.clone()),
+        (Start::Undo, Some(latest)) => (&latest.keys, latest.undone()?),
         _ => {
             let names = request.names();
             confirmation::check_ready(&seen.nodes, &names, &request.skip)?;
             let running = seen.running_keys()?;
-            copies.check(&seen.sources(), running).await?;
-            (seen.propose(&Rotation::begin(running, latest, names, SystemTime::now())?)).await
+            (
+                running,
+                Rotation::begin(running, latest, names, SystemTime::now())?,
+            )
         }
+    };
+    copies.check(&sources, present, &wanted).await?;
+    if start != Start::Resume {
+        ensure!(
+            seen.propose(&wanted).await? == wanted,
+            "another command has taken a step meanwhile"
+        );
     }
+    Ok((wanted, start))
 }
 
 enum Next {
@@ -127,44 +142,46 @@ enum Next {
 #[derive(Default)]
 struct Progress {
     is_prepared: bool,
+    has_announced_wait: bool,
     confirmed_since: Option<Instant>,
     /// Since when each node has said that its change failed.
     failing: BTreeMap<String, Instant>,
     said: BTreeMap<String, String>,
 }
 
-/// Outlasts every failure but a node's rollback.
+/// Outlasts every failure that may pass. With a `stop`, it does not go on to the next phase.
 async fn finish_phase(
     server: &str,
-    rotation: &Rotation,
+    (rotation, stop): (&Rotation, Option<End>),
     request: &Request,
     copies: &Copies,
 ) -> Result<Next> {
-    let now = rotation.unfinished.as_ref().context("it has ended")?;
-    log::info!("phase {}: {}", now.phase, status::purpose(now));
+    let current = rotation.unfinished.as_ref().context("it has ended")?;
+    log::info!("phase {}: {}", current.phase, status::purpose(current));
     let (mut progress, mut notice) = (Progress::default(), Notice::default());
     let mut last_success = Instant::now();
     loop {
         let round = async {
             let seen = Observation::read(server, &rotation.keys).await?;
             if let Some(later) = seen.rotation().filter(|it| it.step > rotation.step) {
+                copies.update(&seen.sources(), &later.keys).await?;
                 return Ok(Some(Next::Step(later.clone().into())));
             }
             seen.spread(rotation).await?;
             if !progress.is_prepared {
                 copies.update(&seen.sources(), &rotation.keys).await?;
-                in_cluster::begin_phase(&seen.api, now, &rotation.keys).await?;
+                in_cluster::begin_phase(&seen.api, current, &rotation.keys).await?;
                 progress.is_prepared = true;
             }
             let behind = confirmation::behind(&seen.nodes, rotation, &request.skip)?;
             progress.note(&behind);
-            if !progress.has_settled(now) {
+            if !progress.has_settled(current) {
                 return Ok(None);
             }
-            if let Some(end) = request.stop_after(now) {
+            if let Some(end) = stop {
                 return Ok(Some(Next::Stop(end)));
             }
-            in_cluster::end_phase(&seen.api, now, &rotation.keys).await?;
+            in_cluster::end_phase(&seen.api, current, &rotation.keys).await?;
             let next = seen.propose(&rotation.advanced()?).await?;
             anyhow::Ok(Some(Next::Step(next.into())))
         };
@@ -172,6 +189,7 @@ async fn finish_phase(
             Ok(Some(next)) => return Ok(next),
             Ok(None) => last_success = Instant::now(),
             Err(cause) if last_success.elapsed() < QUIET_FAILURE => log::debug!("{cause:#}"),
+            Err(cause) if cause.is::<Problems>() => return Err(cause),
             Err(cause) => drop(notice.check::<()>(Err(cause))),
         }
         progress.check_failures(request)?;
@@ -198,11 +216,12 @@ impl Progress {
         }
     }
 
-    fn has_settled(&mut self, now: &Unfinished) -> bool {
-        let reloads = now.phase == Phase::Reissue && now.names.contains(&KeyName::ServiceAccount);
+    fn has_settled(&mut self, current: &Unfinished) -> bool {
+        let reloads =
+            current.phase == Phase::Reissue && current.names.contains(&KeyName::ServiceAccount);
         if reloads
             && self.confirmed_since.is_some()
-            && self.said.insert(String::new(), String::new()).is_none()
+            && !std::mem::replace(&mut self.has_announced_wait, true)
         {
             log::info!("waiting a minute for pods to read their new tokens");
         }
@@ -218,7 +237,7 @@ impl Progress {
             "{} has rolled this phase back, and `nodeboot rollout status` says why; remove the cause, run \
              `nodeboot rollout resume --retry`, and run `{}` again",
             printable(node),
-            request.line(request.undo),
+            request.command.line(request.undo),
         )
     }
 }

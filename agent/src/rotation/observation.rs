@@ -98,7 +98,7 @@ impl Observation {
             !self
                 .daemons
                 .iter()
-                .any(|one| it.is_behind(&one.state.running))
+                .any(|one| it.is_older_than(&one.state.running))
         };
         copies.filter(is_current).max_by_key(|it| it.step)
     }

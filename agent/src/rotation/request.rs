@@ -43,7 +43,7 @@ pub struct Request {
     pub skip: Vec<String>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Start {
     Begin,
     Resume,
@@ -51,10 +51,6 @@ pub(super) enum Start {
 }
 
 impl Request {
-    pub(super) fn line(&self, undo: bool) -> String {
-        self.command.line(undo)
-    }
-
     /// The keys of a new rotation.
     pub(super) fn names(&self) -> BTreeSet<KeyName> {
         match self.command {
@@ -64,8 +60,8 @@ impl Request {
         }
     }
 
-    pub(super) fn start(&self, now: Option<&Unfinished>) -> Result<Start, Problems> {
-        let Some(now) = now else {
+    pub(super) fn start(&self, current: Option<&Unfinished>) -> Result<Start, Problems> {
+        let Some(current) = current else {
             return match self.undo {
                 true => Err(Problems::one(
                     "no rotation is under way, and one that has finished cannot be undone",
@@ -73,32 +69,32 @@ impl Request {
                 false => Ok(Start::Begin),
             };
         };
-        let is_other =
-            Command::of(now) != self.command || !self.named.is_empty() && self.named != now.names;
-        let cause = match (self.undo, now.is_undo) {
+        let is_other = Command::of(current) != self.command
+            || !self.named.is_empty() && self.named != current.names;
+        let cause = match (self.undo, current.is_undo) {
             _ if is_other => format!(
                 "a rotation of {} is under way",
-                super::status::listed(&now.names)
+                super::status::listed(&current.names)
             ),
             (false, true) => "the rotation is being undone".into(),
-            (true, false) if now.phase == Phase::Distrust => {
+            (true, false) if current.phase == Phase::Distrust => {
                 "the rotation is in its last phase, and can no longer be undone".into()
             }
             (true, false) => return Ok(Start::Undo),
             _ => return Ok(Start::Resume),
         };
-        let line = Command::of(now).line(now.is_undo);
+        let line = Command::of(current).line(current.is_undo);
         Err(Problems::one(format!("{cause}; `{line}` finishes it")))
     }
 
     /// Why the run ends when every node has this phase, if it does.
-    pub(super) fn stop_after(&self, now: &Unfinished) -> Option<End> {
-        match self.until {
-            _ if now.phase == Phase::Distrust => None,
-            Some(until) => (until <= now.phase).then_some(End::Reached),
-            None => {
-                (now.phase == Phase::Trust && now.cuts_off_clients()).then_some(End::NeedsRestarts)
-            }
+    pub(super) fn stop_after(&self, current: &Unfinished, start: Start) -> Option<End> {
+        // `--until` says that the pods have been replaced, unless nobody has been told to yet.
+        let is_unprepared = start == Start::Begin || self.until.is_none();
+        match current.phase {
+            Phase::Distrust => None,
+            Phase::Trust if current.cuts_off_clients() && is_unprepared => Some(End::NeedsRestarts),
+            phase => (self.until.filter(|until| *until <= phase)).map(|_| End::Reached),
         }
     }
 }
@@ -123,25 +119,25 @@ mod tests {
         let all = phases(&new_keys());
         let [signing, last] = [1, 3].map(|index| all[index].unfinished.clone());
         let undoing = all[1].undone().unwrap().unfinished;
-        let start = |command, undo, now: &Option<Unfinished>| {
-            (request(command, undo).start(now.as_ref())).map_err(|it| it.to_string())
+        let start = |command, undo, current: &Option<Unfinished>| {
+            (request(command, undo).start(current.as_ref())).map_err(|it| it.to_string())
         };
-        for (undo, now, expected) in [
+        for (undo, current, expected) in [
             (false, &None, Start::Begin),
             (false, &signing, Start::Resume),
             (true, &signing, Start::Undo),
             (true, &undoing, Start::Resume),
         ] {
-            assert_eq!(start(Command::Ca, undo, now), Ok(expected));
+            assert_eq!(start(Command::Ca, undo, current), Ok(expected));
         }
-        for (command, undo, now, words) in [
+        for (command, undo, current, words) in [
             (Command::Ca, true, &None, "no rotation is under way"),
             (Command::Ca, true, &last, "can no longer be undone"),
             (Command::Ca, false, &undoing, "`nodeboot ca rotate --undo`"),
             (Command::Secrets, false, &signing, "`nodeboot ca rotate`"),
             (Command::Secrets, true, &signing, "`nodeboot ca rotate`"),
         ] {
-            let refusal = start(command, undo, now).unwrap_err();
+            let refusal = start(command, undo, current).unwrap_err();
             assert!(refusal.contains(words), "{refusal}");
         }
         let only_etcd = Request {

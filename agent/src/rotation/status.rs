@@ -19,6 +19,8 @@ pub struct Status {
     pub phase: Option<Phase>,
     pub rotating: BTreeSet<KeyName>,
     pub undo: bool,
+    /// The keys of which two are trusted, although the rotation that did this has been lost.
+    pub abandoned: BTreeSet<KeyName>,
     pub behind: Vec<Behind>,
     pub authorities: Vec<AuthorityStatus>,
     #[serde(skip)]
@@ -40,9 +42,9 @@ impl Status {
             log::warn!("{cause:#}");
         }
         let rotation = seen.rotation();
-        let now = rotation.and_then(|it| it.unfinished.clone());
+        let current = rotation.and_then(|it| it.unfinished.clone());
         let keys =
-            (rotation.filter(|_| now.is_some())).map_or(seen.first_nodes_keys(), |it| &it.keys);
+            (rotation.filter(|_| current.is_some())).map_or(seen.first_nodes_keys(), |it| &it.keys);
         let authority = |(name, validity): (_, Validity)| {
             Ok(AuthorityStatus {
                 name,
@@ -52,27 +54,30 @@ impl Status {
         };
         let behind = rotation.map(|it| confirmation::behind(&seen.nodes, it, &[]));
         Ok(Self {
-            phase: now.as_ref().map(|it| it.phase),
-            rotating: now.iter().flat_map(|it| it.names.clone()).collect(),
-            undo: now.as_ref().is_some_and(|it| it.is_undo),
+            phase: current.as_ref().map(|it| it.phase),
+            rotating: current.iter().flat_map(|it| it.names.clone()).collect(),
+            undo: current.as_ref().is_some_and(|it| it.is_undo),
+            abandoned: current
+                .as_ref()
+                .map_or_else(|| keys.half_rotated(), |_| BTreeSet::new()),
             behind: behind.transpose()?.unwrap_or_default(),
             authorities: keys
                 .validities()
                 .into_iter()
                 .map(authority)
                 .collect::<Result<_>>()?,
-            unfinished: now,
+            unfinished: current,
         })
     }
 }
 
 /// What the nodes do in this phase.
-pub fn purpose(now: &Unfinished) -> String {
-    let (outgoing, incoming) = match now.is_undo {
+pub fn purpose(current: &Unfinished) -> String {
+    let (outgoing, incoming) = match current.is_undo {
         true => ("new", "old"),
         false => ("old", "new"),
     };
-    match (now.phase, now.names.contains(&KeyName::Encryption)) {
+    match (current.phase, current.names.contains(&KeyName::Encryption)) {
         (Phase::Trust, false) => "the nodes trust both the old and the new keys".into(),
         (Phase::Sign, false) => format!("the control plane signs with the {incoming} keys"),
         (Phase::Reissue, false) => format!("what the {outgoing} keys have signed is replaced"),

@@ -13,6 +13,8 @@ use crate::types::Source;
 /// `GET`, or `POST` of a [`Rotation`], which the daemon keeps if it is newer than its own. Both are
 /// answered by a [`KeyState`].
 pub const KEYS: &str = "/v1/keys";
+/// `GET` for anybody: the signed statement of what to trust, or null. `cluster-info` has it too.
+pub const TRUST: &str = "/v1/trust";
 /// The name in the client's certificate, from etcd's CA. No certificate on any disk has it, so a
 /// client of etcd cannot ask.
 pub const KEY_HOLDER: &str = "nodeboot key holder";

@@ -31,6 +31,7 @@ pub const NODES: [&str; 3] = ["api", "v1", "nodes"];
 pub const CONFIG_MAPS: [&str; 5] = ["api", "v1", "namespaces", "kube-system", "configmaps"];
 pub const SYSTEM_PODS: [&str; 5] = ["api", "v1", "namespaces", "kube-system", "pods"];
 pub const SECRETS: [&str; 5] = ["api", "v1", "namespaces", "kube-system", "secrets"];
+pub const ALL_SECRETS: [&str; 3] = ["api", "v1", "secrets"];
 pub const CSRS: [&str; 4] = [
     "apis",
     "certificates.k8s.io",
@@ -85,6 +86,17 @@ pub fn unless<T>(statuses: &[StatusCode], outcome: Result<T>) -> Result<Option<T
 
 pub fn node_path(name: &str) -> [&str; 4] {
     ["api", "v1", "nodes", name]
+}
+
+pub fn secret_path(metadata: &ObjectMeta) -> [&str; 6] {
+    [
+        "api",
+        "v1",
+        "namespaces",
+        &metadata.namespace,
+        "secrets",
+        &metadata.name,
+    ]
 }
 
 impl Kubernetes {

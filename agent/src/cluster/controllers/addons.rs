@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::assets;
 use crate::clients::kubernetes::{Applier, Kubernetes, SECRETS, Secret, unless};
 use crate::cluster::election::{Election, RENEWAL};
-use crate::cluster::rotation::extension_servers;
+use crate::cluster::rotation::retired;
 use crate::cluster::{RESYNC, RETRY};
 use crate::config::assets::Manifest;
 use crate::config::saved::Loaded;
@@ -97,10 +97,10 @@ async fn apply_all(
     let mut wanted = Vec::from_iter(ours.wanted.into_iter().map(|it| (it.to_string(), it)));
     let mut failures = Vec::from_iter(revoked.map(|cause| format!("a dropped token: {cause:#}")));
     failures.extend(unbound.map(|cause| format!("the administrators' binding: {cause:#}")));
-    if let Some(keys) = loaded.keys()
-        && let Err(cause) = extension_servers::distrust_retired(api, &keys).await
-    {
-        failures.push(format!("the retired CAs: {cause:#}"));
+    if let Some(keys) = loaded.keys() {
+        let unlisted = retired::unlist_authorities(api, &keys).await;
+        let cleared = unlisted.and(retired::reissue_token_secrets(api, &keys).await);
+        failures.extend((cleared.err()).map(|cause| format!("the retired keys: {cause:#}")));
     }
     for manifest in &plane.manifests {
         match read(root, manifest, facts.arch) {

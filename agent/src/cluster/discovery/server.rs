@@ -1,6 +1,6 @@
 //! A control-plane node's listener. Anybody may read the member list and the CA, ask to enrol, and
 //! prove that the cluster has run. A node's config needs a token or its kubelet's certificate, and
-//! the rest a client certificate from etcd's CA.
+//! the rest, the keys above all, a client certificate from etcd's CA.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -27,7 +27,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Discovery;
 use crate::clients::daemon::joining::{ASSET, CLUSTER_NAME, CONFIG, JOIN};
-use crate::clients::daemon::keys::{KEY_HOLDER, KEYS};
+use crate::clients::daemon::keys::{KEY_HOLDER, KEYS, TRUST};
 use crate::clients::daemon::{
     AUTHORITY, BOOTSTRAPPED, ENROLMENT, MEMBER_LIST, MESSAGE_LIMIT, STATUS,
 };
@@ -196,6 +196,7 @@ async fn answer(
         (_, MEMBER_LIST | STATUS) if client.caller != Caller::ControlPlane => {
             Err(StatusCode::FORBIDDEN)
         }
+        (&Method::GET, TRUST) => json(&routes.keys()?.statement),
         (_, KEYS) if client.caller != Caller::KeyHolder => Err(StatusCode::FORBIDDEN),
         (&Method::GET, KEYS) => json(&logged(routes.keys()?.state())?),
         (&Method::POST, KEYS) => {

@@ -1,7 +1,7 @@
 //! The nodes' part in a key rotation: learning of each phase, and saying that they have it.
 
-pub mod extension_servers;
 pub mod following;
+pub mod retired;
 mod service;
 
 use serde::{Deserialize, Serialize};

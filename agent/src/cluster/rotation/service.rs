@@ -11,31 +11,34 @@ use crate::host::{Root, fs, saved};
 use crate::logging::notice::Notice;
 use crate::pki::key_files::Keys;
 use crate::pki::rotation::Rotation;
+use crate::pki::trust::SignedStatement;
 use crate::types::{Location, Mode};
 
 pub struct KeyService {
     root: Root,
     plane: ControlPlane,
     running: Keys,
+    pub statement: Option<SignedStatement>,
     /// Of two commands that each propose a next step, only one gets it.
     writing: Mutex<()>,
     changed: Notify,
 }
 
 impl KeyService {
-    pub fn new(root: &Root, plane: &ControlPlane, running: Keys) -> Self {
-        Self {
+    pub fn new(root: &Root, plane: &ControlPlane, running: Keys) -> Result<Self> {
+        Ok(Self {
+            statement: SignedStatement::of(&running)?,
             root: root.clone(),
             plane: plane.clone(),
             running,
             writing: Mutex::default(),
             changed: Notify::new(),
-        }
+        })
     }
 
     fn rotation(&self) -> Result<Option<Rotation>> {
         let saved = saved::read::<Rotation>(&self.root)?;
-        Ok(saved.filter(|it| !it.is_behind(&self.running)))
+        Ok(saved.filter(|it| !it.is_older_than(&self.running)))
     }
 
     pub fn state(&self) -> Result<KeyState> {

@@ -152,7 +152,9 @@ impl Poller<'_> {
         };
         if let Some(rendered) = self.rendered.get() {
             let (root, watched) = (&self.machine.root, &rendered.watched);
-            let refreshed = cluster::rotation::following::refresh(root, self.loaded, watched);
+            let discovery = self.services.map(|it| &*it.discovery);
+            let refreshed =
+                cluster::rotation::following::refresh(root, self.loaded, watched, discovery);
             memory.trust_notice.check(refreshed.await);
         }
         let found = in_background(self.machine, read).await;

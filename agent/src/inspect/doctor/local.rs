@@ -76,6 +76,11 @@ pub fn certificates(node: &Inspection, findings: &mut Findings) {
     let keys = node.loaded.as_ref().and_then(Loaded::keys);
     let runs_etcd = (node.loaded.as_ref()).is_some_and(|it| it.config.runs_etcd());
     let is_operators = |path: &str| path.ends_with("oidc-ca.crt") || path == etcd::CA && !runs_etcd;
+    for name in keys.iter().flat_map(Keys::half_rotated) {
+        let cause =
+            format!("the rotation of {name} has not finished, so the old one is still trusted");
+        findings.warning(Check::Ca, cause, "see `nodeboot ca status`");
+    }
     for (name, Validity { start, end, .. }) in keys.iter().flat_map(Keys::validities) {
         // As in the shipped alert. Pods must be replaced between a rotation and the old CA's end.
         let late = end.duration_since(start).unwrap_or_default() / 10;
@@ -199,10 +204,13 @@ pub fn retired_pin(node: &Inspection, findings: &mut Findings) {
     );
     // `join` wrote the pin of a node that follows the cluster's layers, for that machine alone.
     if !given.is_empty() && given.is_disjoint(&trusted) && layers::signer(loaded).is_none() {
-        let fix = format!(
-            "set `cluster.ca.sha256` to {}",
-            Vec::from_iter(trusted).join(" or ")
-        );
+        let fix = match loaded.config.cluster.ca.certificate {
+            Some(_) => format!("set `cluster.ca.certificate` to the text of {}", join::CA),
+            None => format!(
+                "set `cluster.ca.sha256` to {}",
+                Vec::from_iter(trusted).join(" or ")
+            ),
+        };
         findings.warning(
             Check::Ca,
             "`cluster.ca` names a CA that has been replaced",

@@ -146,7 +146,7 @@ pub async fn cluster(node: &Inspection, findings: &mut Findings) {
     }
 }
 
-const CORRECT_THE_CA: &str = "set `cluster.ca` to this cluster's CA or its pin, and check that the endpoint is this cluster's";
+const CORRECT_THE_CA: &str = "set `cluster.ca` to this cluster's CA or its pin, and check that the endpoint is this cluster's; if the node came from `nodeboot join` and has missed a rotation, run `nodeboot reset` and join it again";
 
 async fn is_reachable(root: &Root, server: &Url, findings: &mut Findings) -> bool {
     let host = server

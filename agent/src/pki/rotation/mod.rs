@@ -3,14 +3,14 @@
 //! Nodes in two neighbouring phases accept each other, so a phase may reach them in any order.
 
 use std::collections::BTreeSet;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::key_files::{Keys, private_file, public_file};
 use super::key_history::{CrossCertificate, KeyName};
-use super::{Authority, Issued, ServiceAccountKey, pem, pin};
+use super::{Authority, Issued, ServiceAccountKey, is_issued_by, pem, pin};
 use crate::stored::{Stored, files};
 use crate::types::Sha256;
 
@@ -84,10 +84,11 @@ impl Rotation {
         }
         for name in signing(&names) {
             let new = generate(name, now)?;
-            let trusted = new.certificate + &unrelated(running, name)?;
+            let (mut ids, unrelated) = partition(running, name)?;
+            let trusted = new.certificate + &unrelated;
             to.0.insert(public_file(name), trusted);
             to.0.insert(private_file(name), new.key);
-            let ids = [running.id(name)?, to.id(name)?];
+            ids.push(to.id(name)?);
             for keys in [&mut from, &mut to] {
                 keys.edit_history(|it| ids.iter().for_each(|id| it.add(name, id.clone())))?;
             }
@@ -106,8 +107,12 @@ impl Rotation {
         }
         let mut known_texts = last.map(|it| it.known_texts.clone()).unwrap_or_default();
         known_texts.extend(running.0.values().map(|text| hash(text)));
+        // The time, since workers remember steps that a control plane from a backup does not know.
+        let seconds = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let before = Self {
-            step: running.history()?.step.max(last.map_or(0, |it| it.step)),
+            step: seconds
+                .max(running.history()?.step)
+                .max(last.map_or(0, |it| it.step)),
             keys: running.clone(),
             known_texts,
             unfinished: None,
@@ -141,21 +146,21 @@ impl Rotation {
 
     /// The first phase of the way back.
     pub fn undone(&self) -> Result<Self> {
-        let now = self.unfinished.clone().context("it has ended")?;
+        let current = self.unfinished.clone().context("it has ended")?;
         ensure!(
-            now.phase < Phase::Distrust && !now.is_undo,
+            current.phase < Phase::Distrust && !current.is_undo,
             "it is past the point where it can be undone"
         );
         self.entering(Unfinished {
-            names: now.names,
-            phase: match now.phase {
+            names: current.names,
+            phase: match current.phase {
                 // The new keys have signed nothing.
                 Phase::Trust => Phase::Distrust,
                 _ => Phase::Sign,
             },
             is_undo: true,
-            from: now.to,
-            to: now.from,
+            from: current.to,
+            to: current.from,
         })
     }
 
@@ -174,14 +179,23 @@ impl Rotation {
         })
     }
 
-    /// The files that replace those of `copy`, where that is behind.
+    /// The files that replace those of `copy`, where that is out of date.
     pub fn updates<'a>(&'a self, copy: &Keys) -> Vec<(&'a str, &'a str)> {
-        if self.is_behind(copy) {
+        if self.is_older_than(copy) {
             return Vec::new();
         }
-        let is_outdated = |(name, text): &(&String, &String)| {
-            (copy.0.get(*name))
-                .is_some_and(|it| it != *text && self.known_texts.contains(&hash(it)))
+        let has_this_step = copy.history().ok() == self.keys.history().ok();
+        // An operator may take out again a CA of their own, which gives a text that the file has had.
+        let lacks_only_extras = |theirs: &str, ours: &str| {
+            let (theirs, ours) = (pem::split(theirs), pem::split(ours));
+            theirs.first() == ours.first() && theirs.iter().all(|it| ours.contains(it))
+        };
+        let is_outdated = |(name, ours): &(&String, &String)| {
+            copy.0.get(*name).is_some_and(|theirs| {
+                let is_edited =
+                    self.unfinished.is_none() && has_this_step && lacks_only_extras(theirs, ours);
+                theirs != *ours && self.known_texts.contains(&hash(theirs)) && !is_edited
+            })
         };
         let outdated = self.keys.0.iter().filter(is_outdated);
         outdated.map(|(name, text)| (&**name, &**text)).collect()
@@ -189,7 +203,7 @@ impl Rotation {
 
     /// Whether `keys` come from a later step, as when an operator has copied them to a node that
     /// missed it.
-    pub fn is_behind(&self, keys: &Keys) -> bool {
+    pub fn is_older_than(&self, keys: &Keys) -> bool {
         keys.history().is_ok_and(|history| history.step > self.step)
     }
 }
@@ -212,6 +226,19 @@ impl Unfinished {
             keys.0.insert(public_file(name), trusted.concat());
         }
         keys
+    }
+
+    /// The keys at its end.
+    pub fn target(&self) -> &Keys {
+        &self.to
+    }
+
+    /// Whether `later` is a step of this rotation, and not of its undo or of another.
+    pub fn is_continued_by(&self, later: &Rotation) -> bool {
+        let target = later.unfinished.as_ref().map_or(&later.keys, |it| &it.to);
+        let names = |keys: &Keys| keys.encryption().map(|it| it.names()).ok();
+        names(target) == names(&self.to)
+            && (KeyName::SIGNING.iter()).all(|it| target.private(*it) == self.to.private(*it))
     }
 
     /// Whether a client that knows only the old CA will refuse the API servers from `sign` on.
@@ -241,13 +268,20 @@ fn generate(name: KeyName, now: SystemTime) -> Result<Issued> {
     Authority::generate(&format!("{}-{suffix}", name.stem()), now)
 }
 
-/// What the operator has added to a public file, and no rotation has to do with.
-fn unrelated(keys: &Keys, name: KeyName) -> Result<String> {
-    let mut own = keys.history()?.of(name).to_vec();
-    own.push(keys.id(name)?);
-    let mut blocks = pem::split(keys.trusted(name));
-    blocks.retain(|block| !own.contains(&pin::of_pem(block).unwrap_or_else(|_| block.clone())));
-    Ok(blocks.concat())
+/// The IDs of the keys to retire, the signing one first, and as PEM what else the operator trusts.
+/// The parents of an intermediate CA go with it, since they would vouch for all that it signs.
+fn partition(keys: &Keys, name: KeyName) -> Result<(Vec<String>, String)> {
+    let id = |block: &String| pin::of_pem(block).unwrap_or_else(|_| block.clone());
+    let (history, mut retired) = (keys.history()?, vec![keys.id(name)?]);
+    let (mut own, mut others): (Vec<_>, Vec<_>) = (pem::split(keys.trusted(name)).into_iter())
+        .partition(|it| retired.contains(&id(it)) || history.of(name).contains(&id(it)));
+    while let Some(index) =
+        (others.iter()).position(|it| own.iter().any(|own| is_issued_by(own, it)))
+    {
+        retired.push(id(&others[index]));
+        own.push(others.remove(index));
+    }
+    Ok((retired, others.concat()))
 }
 
 #[cfg(test)]

@@ -202,6 +202,56 @@ fn an_operators_extra_ca_stays_and_one_that_an_abandoned_rotation_left_goes() {
 }
 
 #[test]
+fn the_parent_of_an_intermediate_goes_with_it() {
+    let mut keys = new_keys();
+    let (root, own) = (
+        new_keys().signer(KeyName::Cluster).unwrap(),
+        keys.signer(KeyName::Cluster).unwrap(),
+    );
+    let intermediate = root.cross_sign(&own, SystemTime::now()).unwrap().unwrap();
+    keys.0
+        .insert("ca.crt".into(), intermediate + &root.certificate_pem());
+    assert_eq!(pem::split(after(&keys).trusted(KeyName::Cluster)).len(), 1);
+}
+
+#[test]
+fn an_extra_ca_can_be_taken_out_again_after_a_later_rotation() {
+    let first = phases(&new_keys()).pop().unwrap();
+    let mut with_extra = first.keys.clone();
+    (with_extra.0.get_mut("ca.crt").unwrap()).push_str(new_keys().trusted(KeyName::Cluster));
+    let begun = Rotation::begin(
+        &with_extra,
+        Some(&first),
+        [KeyName::Etcd].into(),
+        SystemTime::now(),
+    );
+    let second = from(begun.unwrap()).pop().unwrap();
+    let mut edited = second.keys.clone();
+    edited
+        .0
+        .insert("ca.crt".into(), first.keys.0["ca.crt"].clone());
+    assert!(second.updates(&edited).is_empty());
+}
+
+#[test]
+fn a_rotation_is_continued_by_its_own_steps_alone_and_shows_until_its_last_phase() {
+    for names in [&KeyName::SIGNING[..], &[KeyName::Encryption]] {
+        let all = phases_of(&new_keys(), names);
+        let first = all[0].unfinished.as_ref().unwrap();
+        assert!(all.iter().all(|it| first.is_continued_by(it)));
+        assert!(
+            !from(all[1].undone().unwrap())
+                .iter()
+                .any(|it| first.is_continued_by(it))
+        );
+    }
+    let counts = phases(&new_keys())
+        .into_iter()
+        .map(|it| it.keys.half_rotated().len());
+    assert_eq!(Vec::from_iter(counts), [4, 4, 4, 0, 0]);
+}
+
+#[test]
 fn a_ca_that_may_have_none_below_it_cuts_clients_off() {
     let mut params = rcgen::CertificateParams::default();
     params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
