@@ -82,6 +82,7 @@ fn a_copied_disk_loses_the_old_nodes_identity_and_keeps_its_cache_and_data() {
     node.apply(&config);
     node.run("install").exits(0);
     let identity = [
+        "/etc/etcd/pki/peer.key",
         "/etc/kubernetes/kubelet.conf",
         "/var/lib/kubelet/pki/kubelet-client-current.pem",
         "/var/lib/nodeboot/config.json",
@@ -105,7 +106,7 @@ fn a_copied_disk_loses_the_old_nodes_identity_and_keeps_its_cache_and_data() {
     let kept = node.whole_tree().into_values();
     assert_eq!(
         kept.filter(|file| file.ends_with("the old node's")).count(),
-        6
+        7
     );
     assert_eq!(boot_on("ec2bbbbb-0000").stderr, "");
 

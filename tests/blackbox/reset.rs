@@ -128,6 +128,8 @@ fn another_tools_keys_and_credentials_are_there_again() {
         "/etc/kubernetes/pki/ca.key",
         "/etc/kubernetes/pki/etcd/server.crt",
         "/etc/kubernetes/pki/etcd/server.key",
+        "/etc/etcd/pki/server.crt",
+        "/etc/etcd/pki/server.key",
         "/var/lib/kubelet/pki/kubelet.key",
     ];
     let node = &control.node;
@@ -138,7 +140,7 @@ fn another_tools_keys_and_credentials_are_there_again() {
     let kubelets = "/var/lib/kubelet/pki/kubelet-server-current.pem";
     node.put(kubelets, "made by nodeboot's kubelet");
     node.run("reset --yes --keep-data").exits(0);
-    assert_eq!(theirs.map(|path| node.read(path)), ["theirs"; 6]);
+    assert_eq!(theirs.map(|path| node.read(path)), ["theirs"; 8]);
     assert!(!node.has(kubelets));
 }
 
@@ -155,6 +157,10 @@ fn keys_that_the_first_release_issued_and_did_not_record_go_too() {
         !record["holders"].to_string().contains("certificate:")
     });
     node.put(path, state.to_string());
+    for file in ["server.crt", "server.key", "peer.crt", "peer.key"] {
+        let text = node.read(&format!("/etc/etcd/pki/{file}"));
+        node.put(&format!("/etc/kubernetes/pki/etcd/{file}"), text);
+    }
     node.run("reset --yes --wipe-data").exits(0);
     assert_eq!(files_with_keys(&node), [""; 0]);
     assert!(!node.has("/etc/kubernetes"));

@@ -15,6 +15,7 @@ pub mod disks;
 pub mod etcd;
 mod exposure;
 pub mod files;
+pub mod hardening;
 pub mod hooks;
 pub mod identities;
 pub mod kernel;
@@ -95,6 +96,8 @@ pub struct NodeConfig {
     pub tuning: tuning::Tuning,
     pub hooks: Vec<hooks::Hook>,
     pub daemon: daemon::Daemon,
+    /// `cis` adds those settings of the CIS Kubernetes Benchmark that can break a workload.
+    pub hardening: hardening::Hardening,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -191,6 +194,10 @@ impl NodeConfig {
         let is_given = !self.cluster.dns.is_empty() || self.kubelet.sets_cluster_dns();
         let must_ask = !is_given && !self.uses_discovery();
         self.cluster.endpoint.as_ref().filter(|_| must_ask)
+    }
+
+    pub fn is_hardened(&self) -> bool {
+        self.hardening == hardening::Hardening::Cis
     }
 
     pub fn runs_etcd(&self) -> bool {

@@ -6,7 +6,7 @@ use super::Options;
 use super::state::{Detail, Original, Record, State};
 use crate::config::saved::Scope;
 use crate::model::resource::{Component, Kind, ResourceId, Retention};
-use crate::model::{Resources, unit_file};
+use crate::model::{Resources, etcd, unit_file};
 use crate::types::Digest;
 
 /// How much a run may remove.
@@ -66,7 +66,9 @@ pub fn decide(state: &State, wanted: &Resources, scope: &Scope, options: &Option
         let other = record.scopes.iter().find(|other| *other != scope);
         match (record.retention, other) {
             (Retention::Vital(of) | Retention::PartOf(of), _) if spared.contains(&of) => {}
-            _ if is_reset && is_credential(id, record) => dropped.removed.push(id.clone()),
+            _ if is_reset && (is_credential(id, record) || id.name == etcd::DATA_ACCESS) => {
+                dropped.removed.push(id.clone())
+            }
             (Retention::Kept, _) => dropped.released.push(id.clone()),
             _ if matches!(record.detail, Detail::Package { .. }) => {
                 dropped.released.push(id.clone())

@@ -19,11 +19,12 @@ const UNITS: [&str; 4] = [
     "kubelet.service",
     "etcd.service",
 ];
-const CREDENTIALS: [&str; 2] = ["/etc/kubernetes", "/var/lib/kubelet/pki"];
+const CREDENTIALS: [&str; 3] = ["/etc/etcd/pki", "/etc/kubernetes", "/var/lib/kubelet/pki"];
 const ASIDE: &str = ".former-";
 
 /// Besides stored files, any of these shows that the machine has been a node.
-const NODE_FILES: [&str; 5] = [
+const NODE_FILES: [&str; 6] = [
+    "/etc/etcd/pki*/*",
     "/etc/kubernetes/*.conf",
     "/etc/kubernetes/pki/*",
     "/etc/kubernetes.former-*",

@@ -20,12 +20,13 @@ const DIR: &str = "nodeboot-bundle";
 const JOURNAL_TIMEOUT: Duration = Duration::from_secs(20);
 const LOG_LINES: usize = 2000;
 /// Only files of known meaning. An operator's own may hold anything.
-const FILES: [&str; 10] = [
+const FILES: [&str; 11] = [
     "/etc/os-release",
     "/etc/hosts",
     "/etc/resolv.conf",
     "/etc/containerd/config.toml",
-    "/etc/kubernetes/etcd.yaml",
+    "/etc/etcd/etcd.conf",
+    "/etc/systemd/system/etcd.service.d/00-nodeboot.conf",
     "/var/lib/kubelet/config.yaml",
     "/etc/systemd/system/kubelet.service.d/00-nodeboot.conf",
     "/proc/cmdline",

@@ -99,9 +99,15 @@ impl UnitFile {
     }
 
     /// Adds to a command setting.
-    pub fn another_command(mut self, key: &str, command: &Command) -> Self {
+    pub fn another_command(self, key: &str, command: &Command) -> Self {
+        self.prefixed_command(key, "", command)
+    }
+
+    /// Adds a command with one of systemd's prefixes: `!` runs it as root within the unit's limits,
+    /// and `+` without them.
+    pub fn prefixed_command(mut self, key: &str, prefix: &str, command: &Command) -> Self {
         // Variables are expanded in arguments, but not in the program's path.
-        self.0 += &format!("{key}={}", word(command.program.as_str()));
+        self.0 += &format!("{key}={prefix}{}", word(command.program.as_str()));
         for argument in &command.arguments {
             self.0 += &format!(" \\\n    {}", word(&argument.replace('$', "$$")));
         }

@@ -89,10 +89,9 @@ pub async fn reset(
     let former = control_plane.as_ref().filter(|_| !is_control_plane);
     for loaded in former.into_iter().chain(&current) {
         // The release that wrote the files may have kept no record of their content.
-        let recognised = last_resources(root, loaded).and_then(|found| match found {
-            Some(resources) => engine(resources, loaded.scope.clone()).recognise_files(&lock),
-            None => Ok(()),
-        });
+        let recognise = |resources| engine(resources, loaded.scope.clone()).recognise_files(&lock);
+        let recognised =
+            last_resources(root, loaded).and_then(|all| all.into_iter().try_for_each(recognise));
         if let Err(cause) = recognised {
             log::warn!("the config cannot tell which files are nodeboot's: {cause:#}");
         }
@@ -171,9 +170,9 @@ fn cluster_data(root: &Root, control_plane: Option<&Loaded>) -> Result<Option<Cl
 }
 
 /// Renders the config with the facts of the last run, so that no cloud has to answer.
-fn last_resources(root: &Root, loaded: &Loaded) -> Result<Option<Resources>> {
+fn last_resources(root: &Root, loaded: &Loaded) -> Result<Vec<Resources>> {
     let Some(facts) = Applied::read(root).facts() else {
-        return Ok(None);
+        return Ok(Vec::new());
     };
     let files = PlannedFiles::new(root, loaded);
     let facts = Facts {
@@ -183,7 +182,11 @@ fn last_resources(root: &Root, loaded: &Loaded) -> Result<Option<Resources>> {
         member_state: EtcdDisk::new(root, &loaded.config.etcd)?.runnable_member_state(),
         ..facts
     };
-    Ok(Some(render(loaded, &facts)?))
+    let former = etcd::former_certificates(loaded, &facts);
+    Ok([render(loaded, &facts)?]
+        .into_iter()
+        .chain(former)
+        .collect())
 }
 
 /// Ends the pods and unmounts their volumes, Secrets among them. Returns warnings.

@@ -29,7 +29,7 @@ pub use addresses::{Cidr, one_per_family};
 pub use arch::{Arch, PerArch};
 pub use checked::{Known, expect, is_not, made_of, quoted};
 pub(crate) use checked::{checked_text, text_value};
-pub use cipher_suites::CIPHER_SUITES;
+pub use cipher_suites::{CIPHER_SUITES, STRONG_CIPHER_SUITES};
 pub use cloud::{Cloud, Instance, PodCapacity, Region, Tags};
 pub use digest::{Digest, Sha256, Sha512, ShortDigest};
 pub use flags::Flags;

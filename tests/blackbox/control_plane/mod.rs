@@ -1,5 +1,6 @@
 //! `init`, and a control-plane node as it is rendered from what `init` wrote.
 
+mod hardening;
 mod settings;
 
 use std::collections::BTreeMap;

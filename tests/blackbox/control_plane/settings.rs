@@ -5,24 +5,24 @@ use x509_parser::prelude::*;
 
 use super::{ControlPlane, yaml};
 
-const API: &str = "kube-apiserver";
-const MANAGER: &str = "kube-controller-manager";
-const SCHEDULER: &str = "kube-scheduler";
+pub(super) const API: &str = "kube-apiserver";
+pub(super) const MANAGER: &str = "kube-controller-manager";
+pub(super) const SCHEDULER: &str = "kube-scheduler";
 const VERSION: &str = "versions: {kubernetes: 1.34.3}\n";
 const OIDC: &str = "oidc: {issuer: 'https://sso.example', clientId: demo}";
 
-fn applied(sections: &str) -> ControlPlane {
+pub(super) fn applied(sections: &str) -> ControlPlane {
     let control = ControlPlane::new(&format!("{VERSION}{sections}"));
     control.apply().exits(0);
     control
 }
 
-fn flags(component: &str, flags: &str) -> String {
+pub(super) fn flags(component: &str, flags: &str) -> String {
     format!("controlPlane: {{{component}: {{flags: {{{flags}}}}}}}\n")
 }
 
 /// A flag that names a file of the config.
-fn with_file(component: &str, flag: &str, content: &str) -> String {
+pub(super) fn with_file(component: &str, flag: &str, content: &str) -> String {
     let file = json!([{"path": "/etc/site/file", "content": format!("# A comment\n{content}")}]);
     let flags = flags(component, &format!("{flag}: /etc/site/file"));
     format!("{flags}files: {file}\n")
@@ -32,7 +32,7 @@ fn container(control: &ControlPlane, pod: &str) -> Value {
     control.pod(pod)["spec"]["containers"][0].take()
 }
 
-fn values(control: &ControlPlane, pod: &str, flag: &str) -> Vec<String> {
+pub(super) fn values(control: &ControlPlane, pod: &str, flag: &str) -> Vec<String> {
     let command = &container(control, pod)["command"];
     let words = command.as_array().unwrap().iter().filter_map(Value::as_str);
     let prefix = format!("--{flag}=");
@@ -52,7 +52,7 @@ fn variable(control: &ControlPlane, name: &str) -> Option<String> {
     found["value"].as_str().map(String::from)
 }
 
-fn assert_refused<const N: usize>(cases: [(String, &str); N]) {
+pub(super) fn assert_refused<const N: usize>(cases: [(String, &str); N]) {
     for (sections, message) in cases {
         let version = if sections.contains("versions:") {
             ""
@@ -196,7 +196,14 @@ fn a_flag_that_would_break_the_cluster_or_cancel_a_key_is_refused() {
         (api("authorization-mode: Webhook"), "webhook-config-file"),
         (api("etcd-servers: []"), "cannot work without"),
         (api("oidc-groups-claim: a"), "needs an issuer"),
-        (api("audit-log-path: '-'"), "without a policy"),
+        (
+            beside("audit: {enabled: false}", "audit-log-path"),
+            "without a policy",
+        ),
+        (
+            beside("audit: {enabled: false}", "audit-policy-file"),
+            "is false",
+        ),
         (api("enable-admission-plugins: EventRateLimit"), "limits"),
         (api("service-cluster-ip-range: 10.9.0.0/16"), "serviceCidrs"),
         (manager("secure-port: 10259"), "kube-scheduler listens"),

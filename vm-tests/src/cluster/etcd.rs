@@ -8,7 +8,7 @@ use crate::wait::wait_for;
 
 /// etcd's own client, for what nodeboot has no command for.
 pub const ETCDCTL: &str = "etcdctl --endpoints https://127.0.0.1:2379 --cacert /etc/kubernetes/pki/etcd/ca.crt \
-    --cert /etc/kubernetes/pki/etcd/server.crt --key /etc/kubernetes/pki/etcd/server.key";
+    --cert /etc/etcd/pki/server.crt --key /etc/etcd/pki/server.key";
 
 #[derive(Debug, Deserialize)]
 pub struct Overview {

@@ -1,4 +1,4 @@
-//! A cluster that the last release made upgrades to this build, and a worker whose upgrade fails
+//! A cluster that the last release made upgrades to this build, and a node whose upgrade fails
 //! returns to the release.
 
 use std::path::{Path, PathBuf};
@@ -54,10 +54,20 @@ pub fn run(lab: &Lab) -> Result<()> {
     broken["kubelet"]["config"]["cgroupRoot"] = json!("/nonsense");
 
     lab.step(
+        "the control-plane node's upgrade fails, and the release's etcd opens the data of etcd's user",
+        || {
+            operator.publish(control_plane, &broken)?;
+            wait_for_etcd(control_plane, "etcd")?;
+            expect_back(&operator, control_plane, 2, "kubelet.service")?;
+            wait_for_etcd(control_plane, "root")
+        },
+    )?;
+    lab.step(
         "the control-plane node upgrades by a published config",
         || {
             operator.publish(control_plane, &upgrade)?;
-            expect_upgraded(lab, control_plane, 2)
+            expect_upgraded(lab, control_plane, 3)?;
+            wait_for_etcd(control_plane, "etcd")
         },
     )?;
     lab.step(
@@ -65,7 +75,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         || {
             operator.publish(worker, &broken)?;
             wait_until_running(worker, &lab.binary)?;
-            expect_back(&operator, 2, "kubelet.service")
+            expect_back(&operator, worker, 2, "kubelet.service")
         },
     )?;
     lab.step(
@@ -81,7 +91,7 @@ pub fn run(lab: &Lab) -> Result<()> {
                 format!("[Service]\nExecStartPre={compare}\n"),
             )?;
             worker.run("systemctl daemon-reload; systemctl restart --no-block nodeboot")?;
-            expect_back(&operator, 3, "nodeboot.service was still failing")?;
+            expect_back(&operator, worker, 3, "nodeboot.service was still failing")?;
             worker.run(&format!("rm {ONLY_THE_RELEASE}; systemctl daemon-reload"))
         },
     )?;
@@ -260,6 +270,12 @@ fn wait_until_running(node: &Guest, binary: &Path) -> Result<()> {
     (node.wait_for(&format!("the daemon is {}", binary.display()), 180, &script)).map(drop)
 }
 
+fn wait_for_etcd(node: &Guest, user: &str) -> Result<()> {
+    let script =
+        format!("test $(ps -C etcd -o user=) = {user}; nodeboot --cloud none etcd members");
+    (node.wait_for(&format!("etcd serves as {user}"), 180, &script)).map(drop)
+}
+
 fn expect_upgraded(lab: &Lab, node: &Guest, generation: u64) -> Result<()> {
     wait_until_running(node, &lab.binary)?;
     node.wait_for_generation_after(generation - 1)?;
@@ -271,20 +287,20 @@ fn expect_upgraded(lab: &Lab, node: &Guest, generation: u64) -> Result<()> {
     Ok(())
 }
 
-/// The worker has left `rejected` for the release's generation, and does not try it again.
-fn expect_back(operator: &Operator, rejected: usize, cause: &str) -> Result<()> {
-    let (lab, worker) = (operator.lab, &operator.worker);
-    wait_until_running(worker, operator.release)?;
+/// The node has left `rejected` for the release's generation, and does not try it again.
+fn expect_back(operator: &Operator, node: &Guest, rejected: usize, cause: &str) -> Result<()> {
+    let lab = operator.lab;
+    wait_until_running(node, operator.release)?;
     // The release renders the node in its own way, and restarts its daemon once more for that.
     let is_rendered = "test ! -e /etc/systemd/system/nodeboot-metadata-guard.service";
-    worker.wait_for(
+    node.wait_for(
         "the release has pruned what it does not know",
         60,
         is_rendered,
     )?;
-    status_after_polls(lab, worker)?;
-    worker.wait_for_phase("rolledBack")?;
-    let status = status_after_polls(lab, worker)?;
+    status_after_polls(lab, node)?;
+    node.wait_for_phase("rolledBack")?;
+    let status = status_after_polls(lab, node)?;
     ensure!(
         status["generation"] == 1
             && status["generations"].as_array().map(Vec::len) == Some(rejected)
@@ -293,7 +309,7 @@ fn expect_back(operator: &Operator, rejected: usize, cause: &str) -> Result<()> 
         "{status}"
     );
     let unreadable = "journalctl --unit nodeboot | grep -E 'is damaged|newer nodeboot' || true";
-    worker.expect(unreadable, "")
+    node.expect(unreadable, "")
 }
 
 fn status_after_polls(lab: &Lab, node: &Guest) -> Result<Value> {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::OwnFlags;
 use crate::config::cluster::ProxyMode;
 use crate::config::control_plane::ControlPlane;
-use crate::config::{Findings, NodeConfig};
+use crate::config::{Findings, NodeConfig, at};
 use crate::types::go_duration;
 
 /// A program does not start without these, or nobody can reach it.
@@ -283,9 +283,17 @@ fn audit(flags: &OwnFlags, plane: &ControlPlane, findings: &mut Findings) {
     let file = "audit-policy-file";
     let mut outputs = ["audit-log-path", "audit-webhook-config-file"].into_iter();
     let output = outputs.find(|name| flags.has(name));
+    if !plane.audit.enabled && !plane.audit.policy.is_empty() {
+        let message = "would cancel `controlPlane.audit.policy`; give one of the two";
+        findings.add(at!["controlPlane", "audit", "enabled"], message);
+    }
     match (!plane.audit.policy.is_empty(), flags.has(file), output) {
         (true, true, _) => {
             let message = "would cancel `controlPlane.audit.policy`; give one of the two";
+            flags.refuse(file, message, findings);
+        }
+        (false, true, _) if !plane.audit.enabled => {
+            let message = "`controlPlane.audit.enabled` is false; give one of the two";
             flags.refuse(file, message, findings);
         }
         (false, true, None) => {
@@ -293,9 +301,8 @@ fn audit(flags: &OwnFlags, plane: &ControlPlane, findings: &mut Findings) {
                            `audit-webhook-config-file`";
             flags.refuse(file, message, findings);
         }
-        (false, false, Some(output)) => {
-            let message = "nothing is logged without a policy; write \
-                           `controlPlane.audit.policy: {rules: [{level: Metadata}]}`";
+        (false, false, Some(output)) if !plane.audit.enabled || flags.removes(file) => {
+            let message = "nothing is logged without a policy, and nodeboot's is turned off";
             flags.refuse(output, message, findings);
         }
         _ => {}

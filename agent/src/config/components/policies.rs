@@ -13,20 +13,23 @@ use crate::types::{DnsName, Fragment, Version, expect};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Audit {
-    /// The fields of an audit Policy, such as `rules`. Without one nothing is logged.
+    /// Whether the API server writes an audit log.
+    pub enabled: bool,
+    /// The fields of an audit Policy, such as `rules`, in place of nodeboot's.
     pub policy: Fragment,
     #[serde(rename = "fileMiB")]
     pub file_mib: u32,
-    /// How many full files are kept.
-    pub keep: u32,
+    /// How many full files are kept: 10, or 5 with a policy of your own and no `hardening`.
+    pub keep: Option<u32>,
 }
 
 impl Default for Audit {
     fn default() -> Self {
         Self {
+            enabled: true,
             policy: Fragment::new(),
             file_mib: 100,
-            keep: 5,
+            keep: None,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The `etcd` section of a control-plane node.
 
 pub mod settings;
+pub mod variables;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -79,6 +79,16 @@ const DURATIONS: &str = "backend-batch-interval grpc-keepalive-interval grpc-kee
     downgrade-check-time warning-apply-duration warning-unary-request-duration
     watch-progress-notify-interval";
 
+/// Flags that decide how etcd authenticates, and one that would cancel all others. Its config file
+/// has no such keys, so a config that a node saved may hold them to no effect.
+const FLAGS_ONLY: &str = "auto-tls cert-file client-cert-auth client-cert-file client-key-file
+    config-file key-file peer-auto-tls peer-cert-file peer-client-cert-auth peer-client-cert-file
+    peer-client-key-file peer-key-file peer-trusted-ca-file trusted-ca-file";
+
+pub(super) fn is_duration(name: &str) -> bool {
+    DURATIONS.split_whitespace().any(|it| it == plain(name))
+}
+
 fn rows(table: &'static [(Shape, &'static str)]) -> impl Iterator<Item = (&'static str, Shape)> {
     (table.iter()).flat_map(|&(shape, names)| names.split_whitespace().map(move |it| (it, shape)))
 }
@@ -122,13 +132,19 @@ pub fn conform(given: &Fragment, version: Option<&Version>, findings: &mut Findi
     fields.extend(VERSIONED);
 
     let mut given = given.clone();
+    for name in FLAGS_ONLY.split_whitespace() {
+        if given.remove(name).is_some() {
+            let message = "is no key of etcd's config file, and nodeboot sets up etcd's TLS itself";
+            findings.refuse_new(at!["etcd", "config", name], message);
+        }
+    }
     for (name, value) in &mut given {
         if let Some(text) = value.as_str().map(go_duration::respelled)
             && let Some(seconds) = go_duration::seconds(&text)
         {
             if name == RETENTION {
                 *value = text.into();
-            } else if DURATIONS.split_whitespace().any(|it| it == plain(name)) {
+            } else if is_duration(name) {
                 *value = ((seconds * 1e9).round() as i64).into();
             } else if ["election-timeout", "heartbeat-interval"].contains(&name.as_str()) {
                 *value = ((seconds * 1e3).round() as i64).into();

@@ -2,21 +2,17 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use serde_json::{Value, json};
-
 use super::static_pod::StaticPod;
-use super::{ControlPlaneNode, addresses, flag_files, outbound};
-use crate::config::components::{AUDIT_VERSION, Admission, ApiName, Audit, Host, Oidc};
+use super::{ControlPlaneNode, addresses, admission, audit, flag_files, outbound};
+use crate::config::components::{ApiName, Host, Oidc};
 use crate::config::control_plane::{ENCRYPTION_KEYS, SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC};
 use crate::config::pod::Health;
 use crate::config::{NodeConfig, at};
 use crate::model::discovery::{API_PORT, Names};
-use crate::model::resource::Entry;
 use crate::model::{Builder, etcd, formats, kubelet};
 use crate::pki::encryption::EncryptionKeys;
 use crate::pki::pem::normalized;
 use crate::pki::{LeafSpec, PrivateKey, Usage};
-use crate::types::{Fragment, Mode};
 
 /// On the pod: the names of the encryption keys that it runs with.
 const KEYS_ANNOTATION: &str = "nodeboot/encryption-keys";
@@ -28,7 +24,6 @@ pub(super) const LIVENESS: [&str; 3] = [
     "/readyz?exclude=etcd&exclude=etcd-readiness",
 ];
 const READINESS: [&str; 3] = ["/readyz", "/healthz", "/livez"];
-const AUDIT_DIR: &str = "/var/log/kubernetes/audit";
 
 /// The names and addresses that every API server of the cluster answers to.
 pub fn names(config: &NodeConfig) -> (Vec<String>, Vec<IpAddr>) {
@@ -81,8 +76,8 @@ pub(super) fn render(node: &ControlPlaneNode, etcd: etcd::Access, out: &mut Buil
     certificates(node, &addresses, &mut pod, out);
     service_accounts(node, &mut pod, out);
     authorization(&mut pod);
-    admission(&settings.admission, &mut pod, out);
-    audit(&settings.audit, &mut pod, out);
+    admission::add(node, &mut pod, out);
+    audit::add(node, &mut pod, out);
     if let Some(settings) = &node.plane.oidc {
         oidc(node, settings, &mut pod, out);
     }
@@ -171,59 +166,14 @@ fn service_accounts(node: &ControlPlaneNode, pod: &mut StaticPod, out: &mut Buil
     let public = pod.file(SERVICE_ACCOUNT_PUBLIC, public, out);
     let domain = node.config.cluster.domain();
     let issuer = format!("https://kubernetes.default.svc.{domain}");
+    if node.config.is_hardened() {
+        // Otherwise a pod's token lasts a year, for the sake of clients that never read it again.
+        (pod.flags).set("service-account-extend-token-expiration", false);
+    }
     pod.flags
         .set("service-account-issuer", issuer)
         .set("service-account-signing-key-file", private)
         .set("service-account-key-file", public);
-}
-
-fn with(mut base: Value, fragment: &Fragment) -> Value {
-    formats::overlay(&mut base, fragment);
-    base
-}
-
-fn admission(settings: &Admission, pod: &mut StaticPod, out: &mut Builder) {
-    let mut enabled = vec!["NodeRestriction"];
-    let mut plugins = Vec::new();
-    if !settings.pod_security.is_empty() {
-        let base = json!({
-            "apiVersion": "pod-security.admission.config.k8s.io/v1",
-            "kind": "PodSecurityConfiguration",
-            "exemptions": {"namespaces": ["kube-system"]},
-        });
-        let configuration = with(base, &settings.pod_security);
-        plugins.push(json!({"name": "PodSecurity", "configuration": configuration}));
-    }
-    if !settings.event_rate_limit.is_empty() {
-        let base = json!({"apiVersion": "eventratelimit.admission.k8s.io/v1alpha1", "kind": "Configuration"});
-        plugins.push(json!({"name": "EventRateLimit", "configuration": with(base, &settings.event_rate_limit)}));
-        enabled.push("EventRateLimit");
-    }
-    // The API server does not start with a plugin in both lists.
-    enabled.retain(|plugin| !pod.own.lists("disable-admission-plugins", plugin));
-    pod.merge("enable-admission-plugins", &enabled);
-    if !plugins.is_empty() {
-        let config = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins});
-        let path = pod.file("admission.yaml", formats::yaml(&config), out);
-        pod.flags.set("admission-control-config-file", path);
-    }
-}
-
-fn audit(settings: &Audit, pod: &mut StaticPod, out: &mut Builder) {
-    if settings.policy.is_empty() {
-        return;
-    }
-    let base = json!({"apiVersion": AUDIT_VERSION, "kind": "Policy"});
-    let policy = with(base, &settings.policy);
-    let path = pod.file("audit-policy.yaml", formats::yaml(&policy), out);
-    let dir = Entry::dir(AUDIT_DIR).with_mode(Mode::PRIVATE_DIR);
-    pod.needs.push(out.add(dir));
-    pod.mount(AUDIT_DIR, true);
-    pod.flags
-        .set("audit-policy-file", path)
-        .set("audit-log-path", format!("{AUDIT_DIR}/audit.log"))
-        .set("audit-log-maxsize", settings.file_mib)
-        .set("audit-log-maxbackup", settings.keep);
 }
 
 fn oidc(node: &ControlPlaneNode, settings: &Oidc, pod: &mut StaticPod, out: &mut Builder) {

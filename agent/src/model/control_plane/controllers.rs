@@ -10,6 +10,8 @@ use crate::config::components::OwnFlags;
 use crate::config::control_plane::SERVICE_ACCOUNT_KEY;
 use crate::config::pod::Health;
 use crate::model::Builder;
+use crate::model::resource::Entry;
+use crate::types::Mode;
 
 pub(super) fn render(node: &ControlPlaneNode, out: &mut Builder) {
     let cluster = &node.config.cluster;
@@ -34,6 +36,9 @@ pub(super) fn render(node: &ControlPlaneNode, out: &mut Builder) {
         .set("allocate-node-cidrs", !cluster.pod_cidrs.is_empty())
         .set_list("cluster-cidr", &cluster.pod_cidrs)
         .set_list("cloud-provider", provider);
+    if node.config.is_hardened() {
+        manager.flags.set("terminated-pod-gc-threshold", 1000);
+    }
     // The first mention of a controller counts, so the operator can still turn one off.
     manager.merge("controllers", &["*", "bootstrapsigner", "tokencleaner"]);
     let probes = Health::https(MANAGER_PORT, "/healthz", "/healthz");
@@ -70,11 +75,19 @@ fn controller(node: &ControlPlaneNode, own: &OwnFlags, out: &mut Builder) -> Sta
     let client = node.client(&format!("system:{name}"), None);
     let client = pod.certificate("client", &node.cluster_ca, client, out);
     let kubeconfig = client_kubeconfig(&local_url(), &ca, &client);
-    let kubeconfig = pod.file("kubeconfig", kubeconfig, out);
+    if own.has("config") {
+        // The operator's file may name it by the path that it had in nodeboot 0.1.0.
+        pod.file("kubeconfig", &*kubeconfig, out);
+    }
+    // At kubeadm's path, where audits look for it.
+    let path = format!("/etc/kubernetes/{}.conf", name.trim_start_matches("kube-"));
+    let file = Entry::file(&path, kubeconfig).with_mode(Mode::PRIVATE);
+    pod.reads_once.push(out.add(file));
+    pod.mount(&path, false);
     pod.flags
-        .set("kubeconfig", &kubeconfig)
-        .set("authentication-kubeconfig", &kubeconfig)
-        .set("authorization-kubeconfig", &kubeconfig)
+        .set("kubeconfig", &path)
+        .set("authentication-kubeconfig", &path)
+        .set("authorization-kubeconfig", &path)
         // It has the CAs already, and would exit if it asked for them before the API server is up.
         .set("authentication-skip-lookup", true)
         .set("bind-address", "127.0.0.1")

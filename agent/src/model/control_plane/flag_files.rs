@@ -68,7 +68,7 @@ pub fn check(settings: &Settings, out: &mut Builder) {
         "config",
         &|file| file["clientConnection"]["kubeconfig"].is_string(),
         "with this flag kube-scheduler ignores nodeboot's `kubeconfig` flag; write \
-         `clientConnection: {kubeconfig: /etc/kubernetes/kube-scheduler/kubeconfig}` in the file",
+         `clientConnection: {kubeconfig: /etc/kubernetes/scheduler.conf}` in the file",
     );
     if open_path(api_server, &LIVENESS, out).is_none() {
         let message = "kubelet's probes are anonymous, so it would keep restarting the API server; \

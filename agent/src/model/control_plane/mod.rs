@@ -1,7 +1,9 @@
 //! A control-plane node's certificates, static pods and kubelet credential.
 
 mod addresses;
+mod admission;
 mod api_server;
+mod audit;
 mod controllers;
 mod flag_files;
 pub(super) mod manifest;
@@ -120,7 +122,8 @@ pub fn render(
     }
     // Through the balancer, so that the node stays Ready while its own API server is down.
     let kubeconfig = client_kubeconfig(&balancer::url(), join::CA, KUBELET_CLIENT);
-    let kubeconfig = out.add_after(Entry::file(join::KUBECONFIG, kubeconfig), after.clone());
+    let kubeconfig = Entry::file(join::KUBECONFIG, kubeconfig).with_mode(Mode::PRIVATE);
+    let kubeconfig = out.add_after(kubeconfig, after.clone());
     after.extend([ca, kubeconfig]);
     Some(Access {
         bootstrap_kubeconfig: None,

@@ -13,7 +13,7 @@ use crate::model::command_line::CommandLine;
 use crate::model::resource::{Entry, ResourceId};
 use crate::model::{Builder, kubelet};
 use crate::pki::LeafSpec;
-use crate::types::{AbsolutePath, Mode};
+use crate::types::{AbsolutePath, Mode, STRONG_CIPHER_SUITES};
 
 /// A pod with a directory of its own, so that it sees no other's keys.
 pub struct StaticPod {
@@ -43,6 +43,11 @@ impl StaticPod {
             needs: Vec::new(),
             reads_once: Vec::new(),
         };
+        // The versions before TLS 1.2 have none of them.
+        let oldest = own.get("tls-min-version");
+        if !matches!(oldest, Some("VersionTLS10" | "VersionTLS11")) {
+            (pod.flags).set_list("tls-cipher-suites", STRONG_CIPHER_SUITES);
+        }
         // A directory, since a mounted file would not show its replacement.
         pod.mount(&format!("/etc/kubernetes/{name}"), false);
         pod

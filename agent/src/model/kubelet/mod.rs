@@ -26,7 +26,7 @@ use crate::config::profile::{Layout, Profile};
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
 use crate::facts::{CgroupDriver, Facts};
-use crate::types::{Known, UnitName};
+use crate::types::{Known, Mode, STRONG_CIPHER_SUITES, UnitName};
 
 const UNIT: &str = "kubelet.service";
 pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
@@ -92,13 +92,17 @@ pub fn render(
     }
 
     let path = config_path(config, profile);
-    let file = out.add(Entry::file(path, formats::yaml(&settings)));
+    let private = |file: Entry| match profile.defaults.kubelet {
+        true => file.with_mode(Mode::PRIVATE),
+        false => file,
+    };
+    let file = out.add(private(Entry::file(path, formats::yaml(&settings))));
     let text = include_str!("../../../../units/kubelet.service");
     let mut inputs = vec![
         file.clone(),
         tuning::forget_stale_state(&settings, &command.arguments, facts, out),
         empty_certificates::repair(&command.arguments, out),
-        out.add(unit_file::shipped(UNIT, text)),
+        out.add(private(unit_file::shipped(UNIT, text))),
     ];
     inputs.extend(binary.asset);
     let flags_file = profile.layout.kubelet_flags;
@@ -204,6 +208,7 @@ fn defaults(
         },
         "authorization": {"mode": authorization::default_mode(flags)},
         "readOnlyPort": 0,
+        "tlsCipherSuites": STRONG_CIPHER_SUITES,
         "cgroupDriver": cgroup_driver(config, facts),
         "containerRuntimeEndpoint": format!("unix://{}", containerd::socket(config, profile)),
         "staticPodPath": MANIFESTS,
@@ -226,6 +231,10 @@ fn defaults(
     if discovery::is_nodeboot_cluster(config, facts) {
         // The control plane approves it, and its API servers accept no other.
         settings["serverTLSBootstrap"] = json!(true);
+    }
+    if config.is_hardened() {
+        settings["seccompDefault"] = json!(true);
+        settings["podPidsLimit"] = json!(4096);
     }
     cloud::extend_settings(config, facts, &mut settings);
     os::extend_settings(&config.os, facts, &mut settings);

@@ -12,7 +12,7 @@ use crate::lab::Lab;
 use crate::wait::wait_for;
 
 const LIFETIME: &str = "2m";
-const LEAVES: &str = "find /etc/kubernetes /var/lib/kubelet/pki \\( -name '*.crt' -o -name '*-current.pem' \\) ! -name '*ca.crt'";
+const LEAVES: &str = "find /etc/kubernetes $(ls -d /etc/etcd 2>/dev/null) /var/lib/kubelet/pki \\( -name '*.crt' -o -name '*-current.pem' \\) ! -name '*ca.crt'";
 
 pub fn run(lab: &Lab) -> Result<()> {
     let plane = json!({"certificateLifetime": LIFETIME, "controllerManager": {"flags": {"cluster-signing-duration": LIFETIME}}});

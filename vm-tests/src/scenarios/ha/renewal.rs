@@ -8,7 +8,7 @@ use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::wait::{in_parallel, wait_for};
 
-const PEER: &str = "/etc/kubernetes/pki/etcd/peer.crt";
+const PEER: &str = "/etc/etcd/pki/peer.crt";
 
 pub fn run(lab: &Lab) -> Result<()> {
     let short = json!({"controlPlane": {"certificateLifetime": "40s"}});

@@ -102,7 +102,7 @@ pub fn of_the_control_plane(fleet: &Fleet) -> Result<()> {
         name_members(&["a"])?;
         a.wait_for("b is removed", 60, "nodeboot etcd remove b")?;
         b.run("nodeboot reset --yes --wipe-data")?;
-        let keys = "grep -rl 'PRIVATE KEY' /etc/{kubernetes,nodeboot} /var/lib/{kubelet,nodeboot} 2>/dev/null";
+        let keys = "grep -rl 'PRIVATE KEY' /etc/{etcd,kubernetes,nodeboot} /var/lib/{kubelet,nodeboot} 2>/dev/null";
         b.expect(&format!("{keys} || true; ls -A /var/lib/etcd"), "")
     })?;
     lab.step("the last member is reset, and --keep-data leaves its data and keys", || {

@@ -1,35 +1,46 @@
-//! etcd: its certificates, its config file and its unit. The member state says whether it runs.
+//! etcd: its certificates, its settings and its unit. The member state says whether it runs.
+
+mod account;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde_json::json;
 
 use super::authorities::{self, Authority};
+use super::command_line::CommandLine;
 use super::discovery::Names;
 use super::oneshot::command;
-use super::resource::{Component, Entry, Kind, ResourceId, Unit};
+use super::resource::{Command, Component, Entry, Kind, ResourceId, Unit};
 use super::unit_file::{self, UnitFile};
-use super::{Builder, agent, assets, cloud, formats, kubelet};
+use super::{Builder, Resources, agent, assets, cloud, formats, kubelet};
 use crate::config::control_plane::ControlPlane;
-use crate::config::etcd::{Etcd, External, settings};
+use crate::config::etcd::{Etcd, External, settings, variables};
+use crate::config::saved::Loaded;
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
 use crate::facts::member_state::MemberState;
 use crate::pki::pem::normalized;
 use crate::pki::{LeafSpec, Usage};
-use crate::types::{AbsolutePath, Fragment, HttpUrl, Known, Secrets, UnitName};
+use crate::types::{
+    AbsolutePath, Fragment, HttpUrl, Known, Mode, STRONG_CIPHER_SUITES, Secrets, UnitName,
+};
 
 pub const CLIENT_PORT: u16 = 2379;
 pub const PEER_PORT: u16 = 2380;
 pub const UNIT: &str = "etcd.service";
-pub const CONFIG: &str = "/etc/kubernetes/etcd.yaml";
+/// Its settings, as environment variables.
+pub const CONFIG: &str = "/etc/etcd/etcd.conf";
+/// A drop-in that outlives a rollback, so that only `reset` removes it.
+pub const DATA_ACCESS: &str = "/etc/systemd/system/etcd.service.d/nodeboot-data-access.conf";
 
 /// What the API server reaches etcd with. [`CLIENT`] is the stem of a certificate and its key.
 pub const CA: &str = "/etc/kubernetes/pki/etcd/ca.crt";
 pub const CLIENT: &str = "/etc/kubernetes/pki/apiserver-etcd-client";
-const SERVER: &str = "/etc/kubernetes/pki/etcd/server";
-const PEER: &str = "/etc/kubernetes/pki/etcd/peer";
+/// What etcd's user reads is elsewhere, since all of `/etc/kubernetes/pki` is root's.
+const TRUSTED: &str = "/etc/etcd/pki/ca.crt";
+const SERVER: &str = "/etc/etcd/pki/server";
+const PEER: &str = "/etc/etcd/pki/peer";
 
 /// How the API server reaches etcd.
 pub struct Access {
@@ -71,9 +82,18 @@ pub fn render(
     // etcd reads its certificates at each handshake, so a new one needs no restart.
     let leaf = own_leaf(config, plane, facts);
     let mut after = Vec::from([SERVER, PEER].map(|stem| authority.issue(stem, leaf.clone(), out)));
+    let user = account::create(out);
+    for certificate in &after {
+        account::give_certificate(certificate, &user, facts, out);
+    }
     after.push(ResourceId::new(Kind::Hosts, "/etc/hosts"));
-    let text = include_str!("../../../units/etcd.service");
-    let mut inputs = vec![ca.clone(), out.add(unit_file::shipped(UNIT, text))];
+    let text = include_str!("../../../../units/etcd.service");
+    let mut inputs = vec![
+        // It reads this only when it starts.
+        out.add(Entry::file(TRUSTED, &*authority.certificate)),
+        out.add(unit_file::shipped(UNIT, text)),
+        account::access_for_root(out),
+    ];
     inputs.extend(binary.asset);
 
     let member_state = (facts.member_state.as_ref()).filter(|it| it.member == plane.member());
@@ -82,16 +102,25 @@ pub fn render(
         after.extend(installed);
         let (launch, cloud) = (member_state.launch(), cloud::flag(facts));
         let check = command(nodeboot.as_str(), &["etcd", "may-start", &launch, &cloud]);
-        let start = command(binary.path.as_str(), &[&format!("--config-file={CONFIG}")]);
+        let take_over = account::take_over(&config.etcd.data_dir, &own);
+        let start = Command {
+            program: binary.path,
+            arguments: flags(&config.etcd),
+        };
         let service = UnitFile::section("Service")
-            .command("ExecStartPre", &check)
+            .set("EnvironmentFile", CONFIG)
+            .set("ExecStartPre", "")
+            .prefixed_command("ExecStartPre", "!", &check)
+            // Second, so that it touches no bare mount point.
+            .prefixed_command("ExecStartPre", "+", &take_over)
             .command("ExecStart", &start)
             // Restarts it on a new address, or it would wait minutes on connections from the old one.
             .set_list("X-Addresses", kubelet::node_addresses(config, facts));
         inputs.push(out.add(service.dropin(UNIT)));
-        let settings =
-            settings::for_version(defaults(&config.etcd, &names, member_state), own, version);
-        inputs.push(out.add(Entry::file(CONFIG, formats::yaml(&settings.into()))));
+        let defaults = defaults(&config.etcd, &own, &names, member_state);
+        let variables = variables::of(&settings::for_version(defaults, own, version));
+        let file = Entry::file(CONFIG, unit_file::environment(&variables));
+        inputs.push(out.add(file.with_mode(Mode::PRIVATE)));
     }
     let runs = Some(member_state.is_some());
     let mut unit = Unit::started(UnitName::known(UNIT), inputs);
@@ -101,6 +130,21 @@ pub fn render(
         servers: vec![format!("https://127.0.0.1:{CLIENT_PORT}")],
         inputs: vec![ca, client],
     })
+}
+
+/// The two certificates that nodeboot 0.1.0 issued to etcd and did not record, for `reset` to find.
+pub fn former_certificates(loaded: &Loaded, facts: &Facts) -> Option<Resources> {
+    let (config, mut out) = (&loaded.config, Builder::default());
+    let plane = config
+        .control_plane
+        .as_ref()
+        .filter(|_| config.runs_etcd())?;
+    let authority = Authority::load(plane, &loaded.secrets, authorities::ETCD, &mut out)?;
+    for name in ["server", "peer"] {
+        let stem = format!("/etc/kubernetes/pki/etcd/{name}");
+        authority.issue(&stem, own_leaf(config, plane, facts), &mut out);
+    }
+    out.finish().ok()
 }
 
 fn render_external(external: &External, secrets: &Secrets, out: &mut Builder) -> Option<Access> {
@@ -140,15 +184,27 @@ fn own_leaf(config: &NodeConfig, plane: &ControlPlane, facts: &Facts) -> LeafSpe
     }
 }
 
+/// The settings that an audit looks for on the command line.
+fn flags(config: &Etcd) -> Vec<String> {
+    let mut flags = CommandLine::default();
+    flags.set("data-dir", &config.data_dir);
+    for (side, stem) in [("", SERVER), ("peer-", PEER)] {
+        flags
+            .set(&format!("{side}cert-file"), format!("{stem}.crt"))
+            .set(&format!("{side}key-file"), format!("{stem}.key"))
+            .set(&format!("{side}trusted-ca-file"), TRUSTED)
+            .set(&format!("{side}client-cert-auth"), true);
+    }
+    flags.words()
+}
+
 /// It holds no address, so that a peer's new one needs no restart. Go takes 0.0.0.0 for both families.
-fn defaults(config: &Etcd, names: &Names, member_state: &MemberState) -> Fragment {
-    let tls = |stem: &str| json!({"cert-file": format!("{stem}.crt"), "key-file": format!("{stem}.key"), "trusted-ca-file": CA, "client-cert-auth": true});
+fn defaults(config: &Etcd, own: &Fragment, names: &Names, member_state: &MemberState) -> Fragment {
     let members = member_state.joined.iter().chain([&member_state.member]);
     let members =
         Vec::from_iter(members.map(|member| format!("{member}={}", names.peer_url(member))));
-    let settings = json!({
+    let mut settings = json!({
         "name": member_state.member,
-        "data-dir": config.data_dir,
         "listen-client-urls": format!("https://0.0.0.0:{CLIENT_PORT}"),
         "listen-peer-urls": format!("https://0.0.0.0:{PEER_PORT}"),
         "advertise-client-urls": format!("https://{}:{CLIENT_PORT}", names.etcd(&member_state.member)),
@@ -156,8 +212,6 @@ fn defaults(config: &Etcd, names: &Names, member_state: &MemberState) -> Fragmen
         "initial-cluster": members.join(","),
         "initial-cluster-state": if member_state.joined.is_empty() { "new" } else { "existing" },
         "initial-cluster-token": member_state.cluster_id.id,
-        "client-transport-security": tls(SERVER),
-        "peer-transport-security": tls(PEER),
         "quota-backend-bytes": config.quota_bytes(),
         "snapshot-count": 10_000,
         // Keeps the API server's idle watches current, as kubeadm does. In nanoseconds.
@@ -165,5 +219,9 @@ fn defaults(config: &Etcd, names: &Names, member_state: &MemberState) -> Fragmen
         // A member whose data differs from its peers' does not start, and so serves none of it.
         "experimental-initial-corrupt-check": true,
     });
+    // etcd does not start with both.
+    if own.get("tls-min-version").is_none_or(|it| it != "TLS1.3") {
+        settings["cipher-suites"] = json!(STRONG_CIPHER_SUITES);
+    }
     settings.as_object().cloned().unwrap_or_default()
 }
