@@ -17,6 +17,7 @@ use crate::host::sandbox::{self, Supervisor};
 use crate::host::{binary, requirements};
 use crate::lab::Lab;
 use crate::scenarios::{self, SCENARIOS, Scenario, Suite};
+use crate::{demo, files};
 
 /// Runs nodeboot in guests with real systemd, containerd and Kubernetes.
 #[derive(Parser)]
@@ -62,6 +63,9 @@ enum Command {
         /// Leave the cluster up
         #[arg(long)]
         keep: bool,
+        /// A config to lay over every node's
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
     },
     /// Time nodeboot beside a shell script and kubeadm: in every bench, or in those named
     Bench {
@@ -89,6 +93,8 @@ enum Command {
         run: PathBuf,
         name: String,
         keep: Keep,
+        /// The demo's.
+        config: Option<PathBuf>,
     },
     #[command(hide = true)]
     ContainerInit { dir: PathBuf },
@@ -166,8 +172,16 @@ fn run(cli: Cli) -> Result<bool> {
             }
             test(&supervisor(home, under_test, keep)?, &scenarios, keep)
         }
-        Command::Demo { keep } => supervisor(home, under_test, keep)?
-            .run(&["demo", if keep { "always" } else { "never" }]),
+        Command::Demo { keep, config } => {
+            let mut arguments = vec!["demo", if keep { "always" } else { "never" }];
+            let config = config.map(std::path::absolute).transpose()?;
+            if let Some(file) = &config {
+                // A mistyped name should not cost a build.
+                files::read(file)?;
+                arguments.push(file.to_str().context("the config's path is not UTF-8")?);
+            }
+            supervisor(home, under_test, keep)?.run(&arguments)
+        }
         Command::Bench { names } => bench(&supervisor(home, under_test, false)?, &names),
         Command::Kops { dir } => {
             let binary = under_test()?;
@@ -197,13 +211,20 @@ fn run(cli: Cli) -> Result<bool> {
             }
             Ok(true)
         }
-        Command::Sandbox { run, name, keep } => run_in_sandbox(
-            home,
-            &cli.binary.context("no binary to test")?,
-            &run,
-            &name,
+        Command::Sandbox {
+            run,
+            name,
             keep,
-        ),
+            config,
+        } => {
+            let binary = cli.binary.context("no binary to test")?;
+            let config = config.map(files::read).transpose()?;
+            let steps = |lab: &Lab| match name.as_str() {
+                "demo" => demo::run(lab, config.as_deref()),
+                name => scenarios::steps(name)?(lab),
+            };
+            run_in_sandbox(home, &binary, &run, &name, keep, steps)
+        }
         Command::ContainerInit { dir } => match container::init(&dir)? {},
         Command::ContainerExec { dir, script } => match container::exec(&dir, &script)? {},
         Command::Trace {
@@ -285,8 +306,14 @@ fn bench(supervisor: &Supervisor, names: &[String]) -> Result<bool> {
 }
 
 /// Runs one scenario, inside its sandbox.
-fn run_in_sandbox(home: &Path, binary: &Path, run: &Path, name: &str, keep: Keep) -> Result<bool> {
-    let steps = scenarios::steps(name)?;
+fn run_in_sandbox(
+    home: &Path,
+    binary: &Path,
+    run: &Path,
+    name: &str,
+    keep: Keep,
+    steps: impl FnOnce(&Lab) -> Result<()>,
+) -> Result<bool> {
     // Guests' unprivileged users must be able to read what the lab makes for them.
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     let cache = Cache::open(&home.join("cache"))?;

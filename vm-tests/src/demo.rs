@@ -9,7 +9,8 @@ use crate::guest::{Guest, container};
 use crate::lab::Lab;
 use crate::wait::in_parallel;
 
-pub fn run(lab: &Lab) -> Result<()> {
+/// `config` is the text of a config for all nodes, which wins over the lab's.
+pub fn run(lab: &Lab, config: Option<&str>) -> Result<()> {
     let sections = lab.step(
         "the lab has Debian, Kubernetes, etcd, containerd and its images",
         || {
@@ -23,7 +24,11 @@ pub fn run(lab: &Lab) -> Result<()> {
     })?;
     let (first, workers) = (&guests[0], &guests[1..]);
 
-    let up = quick_start::up_command(lab, first, &sections)?;
+    let mut up = quick_start::up_command(lab, first, &sections)?;
+    if let Some(config) = config {
+        first.write("/root/own.yaml", config)?;
+        up += " --config /root/own.yaml";
+    }
     let printed = lab.step("the first becomes a cluster", || show(first, &up))?;
     let line = quick_start::join_line(&printed)?;
     lab.step("the others join it", || {

@@ -5,6 +5,7 @@ mod aws;
 mod bake;
 mod baked;
 mod cgroup2;
+mod cis;
 mod clock;
 mod cloud_init;
 mod daemon;
@@ -98,6 +99,7 @@ pub const SCENARIOS: &[Scenario] = &[
     core("families", families::run, "Config and assets arrive while IPv4 or IPv6 drops every packet"),
     core("options", single::options::run, "One dual-stack control-plane node with its own CA, audit, admission, OIDC, manifests, tokens and key rotation"),
     core("safe-defaults", safe_defaults::run, "Pods cannot reach the metadata service, a live Node keeps its name, no Event has a secret, a read-only mount is rolled back, and `reset` costs no quorum and no file of another's"),
+    extended("cis", cis::run, "A cluster with a workload passes the CIS benchmark's scored checks, but for those that the manual lists, without and with `hardening: cis`"),
     extended("ipv6", single::ipv6::run, "A cluster without IPv4, with an outside etcd, load balancer and cloud controller"),
     extended("ipvs", single::ipvs::run, "kube-proxy in IPVS mode on a VM, and turned off"),
     extended("add-ons", single::add_ons::run, "The README's worker has Services and logs, and drift repair undoes nothing that add-ons do"),
@@ -162,9 +164,8 @@ pub fn find(name: &str) -> Result<&'static Scenario> {
 }
 
 pub fn steps(name: &str) -> Result<Steps> {
-    Ok(match (name, name.strip_prefix("bench-")) {
-        ("demo", _) => crate::demo::run,
-        (_, Some(bench)) => crate::bench::find(bench)?,
-        _ => find(name)?.steps,
+    Ok(match name.strip_prefix("bench-") {
+        Some(bench) => crate::bench::find(bench)?,
+        None => find(name)?.steps,
     })
 }
