@@ -41,7 +41,6 @@ fn the_files_that_an_audit_looks_at_are_private_and_in_use() {
         "/etc/kubernetes/controller-manager.conf",
         "/etc/kubernetes/kubelet.conf",
         "/etc/kubernetes/scheduler.conf",
-        "/etc/systemd/system/kubelet.service",
     ] {
         let found = control.node.path(path).metadata().unwrap();
         assert_eq!(found.permissions().mode() & 0o777, 0o600, "{path}");

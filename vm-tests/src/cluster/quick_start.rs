@@ -81,6 +81,17 @@ impl Guest {
             .success(&format!("on {}, `{line}`", self.name()))
     }
 
+    /// Runs a rotation to its end. It may take longer than one command in a guest may.
+    pub fn rotate(&self, line: &str) -> Result<()> {
+        let line = format!("{line} --timeout 400s");
+        let ended = wait_for("the rotation ends", 1200, || {
+            let outcome = self.try_run(&line)?;
+            ensure!(outcome.code != Some(3), "{outcome:?}");
+            Ok(outcome)
+        })?;
+        ended.success(&line).map(drop)
+    }
+
     /// Fails unless the line exits with `code` and says the `words`.
     pub fn expect_exit(&self, line: &str, code: i32, words: &str) -> Result<()> {
         let outcome = self.try_type_in(line)?;

@@ -109,9 +109,8 @@ pub fn run(lab: &Lab) -> Result<()> {
         "a rotation updates SSM, and a worker that missed it comes back by itself",
         || {
             worker.cut_power()?;
-            let rotate =
-                format!("nodeboot ca rotate cluster --skip {id} --cloud aws --timeout 590s");
-            control_plane.run(&rotate)?;
+            let rotate = format!("nodeboot ca rotate cluster --skip {id} --cloud aws");
+            control_plane.rotate(&rotate)?;
             let authority = control_plane.read("/etc/kubernetes/pki/ca.crt")?;
             ensure!(
                 authority != cluster.secret("ca.crt")?,

@@ -92,17 +92,17 @@ pub fn render(
     }
 
     let path = config_path(config, profile);
-    let private = |file: Entry| match profile.defaults.kubelet {
-        true => file.with_mode(Mode::PRIVATE),
-        false => file,
-    };
-    let file = out.add(private(Entry::file(path, formats::yaml(&settings))));
+    let mut file = Entry::file(path, formats::yaml(&settings));
+    if profile.defaults.kubelet {
+        file = file.with_mode(Mode::PRIVATE);
+    }
+    let file = out.add(file);
     let text = include_str!("../../../../units/kubelet.service");
     let mut inputs = vec![
         file.clone(),
         tuning::forget_stale_state(&settings, &command.arguments, facts, out),
         empty_certificates::repair(&command.arguments, out),
-        out.add(private(unit_file::shipped(UNIT, text))),
+        out.add(unit_file::shipped(UNIT, text)),
     ];
     inputs.extend(binary.asset);
     let flags_file = profile.layout.kubelet_flags;

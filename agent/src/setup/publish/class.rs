@@ -18,7 +18,7 @@ const SAVED_ONLY: [&str; 4] = [
     "node.pool",
 ];
 /// What etcd or a control-plane pod is started with.
-const RESTARTING: [&str; 17] = [
+const RESTARTING: [&str; 18] = [
     "cluster.domain",
     "cluster.externalCloudProvider",
     "cluster.imageRepository",
@@ -36,6 +36,7 @@ const RESTARTING: [&str; 17] = [
     "etcd.dataDir",
     "etcd.external",
     "etcd.quotaMiB",
+    "hardening",
 ];
 
 /// The class, and the reasons for it.

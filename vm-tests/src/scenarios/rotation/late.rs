@@ -4,7 +4,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::{status, up, wait_until_behind};
+use crate::cluster::CONTAINERD;
 use crate::cluster::quick_start::{self, serve};
+use crate::guest::Guest;
 use crate::lab::Lab;
 use crate::wait::{in_parallel, wait_for};
 
@@ -29,7 +31,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         })?;
         a.expect_exit("nodeboot ca rotate cluster", 2, "--skip off")?;
         let etcd_ca = a.read("/etc/nodeboot/secrets/etcd-ca.crt")?;
-        a.type_in("nodeboot ca rotate cluster --skip off --timeout 590s")?;
+        a.rotate("nodeboot ca rotate cluster --skip off --cloud none")?;
         ensure!(
             a.read("/etc/nodeboot/secrets/etcd-ca.crt")? == etcd_ca,
             "etcd's CA was replaced too"
@@ -43,7 +45,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         quick_start::kubectl(lab, a)?,
         a.read("/etc/kubernetes/pki/ca.crt")?,
     );
-    let has_new_ca = |node: &crate::guest::Guest| {
+    let has_new_ca = |node: &Guest| {
         wait_for(
             &format!("{} trusts only the new CA", node.name()),
             180,
@@ -84,7 +86,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             let mut config = quick_start::sections(lab)?;
             let sections = config.as_object_mut().context("no sections")?;
             sections.remove("controlPlane");
-            config["versions"] = lab.payload.versions(crate::cluster::CONTAINERD)?;
+            config["versions"] = lab.payload.versions(CONTAINERD)?;
             config["cluster"] = json!({
                 "endpoint": format!("https://{}:6443", a.address()),
                 "ca": {"sha256": old_pin},

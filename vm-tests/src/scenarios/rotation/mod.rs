@@ -127,7 +127,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     lab.step(
         "killed in `distrust`, it is finished on a control-plane node",
         || {
-            c.type_in("nodeboot ca rotate --timeout 590s")?;
+            c.rotate("nodeboot ca rotate --cloud none")?;
             let status = wait_until_behind(c, &[])?;
             ensure!(status["phase"].is_null(), "{status}");
             Ok(())

@@ -256,7 +256,7 @@ fn rotate(control_plane: &Guest, kubectl: &Kubectl) -> Result<()> {
     );
     kubectl.run("create secret generic kept --from-literal=word=swordfish")?;
     control_plane.expect(&keys_in_use, "k8s:enc:secretbox:v1:key1")?;
-    control_plane.type_in("nodeboot secrets rotate --timeout 590s")?;
+    control_plane.rotate("nodeboot secrets rotate --cloud none")?;
     control_plane.expect(&keys_in_use, "k8s:enc:secretbox:v1:key2")?;
     let secret = kubectl.get("secret/kept")?;
     ensure!(
