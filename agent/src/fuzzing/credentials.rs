@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 use super::{Parser, Target, files, gzip, round_trip, text, texts};
 use crate::assets::lock::find_checksum;
 use crate::pki::encryption::EncryptionKeys;
-use crate::pki::key_history::KeyName;
 use crate::pki::token::BootstrapToken;
 use crate::pki::{self, Authority, Csr, LeafSpec, PrivateKey, Subject, Usage, Validity};
 use crate::source::trust::Pinned;
@@ -43,11 +42,8 @@ pub const CREDENTIALS: Target = Target {
         Parser::new(
             |data| {
                 EncryptionKeys::parse(data)
-                    .ok()?
-                    .history
-                    .first_pin(KeyName::Cluster, "")
                     .ok()
-                    .map(drop)
+                    .map(|it| drop(it.history.server_chain()))
             },
             || texts(&[&EncryptionKeys::generate().unwrap().to_json()]),
         ),

@@ -24,8 +24,11 @@ pub fn run(lab: &Lab) -> Result<()> {
                 &[&[Image::Pause][..], &Image::control_plane(KUBERNETES)].concat(),
             )?;
             control_plane["discovery"]["store"] = json!(SEEDS);
+            let daemon = json!({"pollInterval": "5s", "checkInterval": "5s", "healthyFor": "4s"});
+            control_plane["daemon"] = daemon.clone();
             cluster.publish("member", &control_plane)?;
             let mut worker = cluster.config("worker", &[Image::Pause])?;
+            worker["daemon"] = daemon;
             cluster.publish("worker", &worker)?;
             // Another account's tags lead nowhere, but moto lets it read our bucket.
             worker["discovery"] = json!({"store": SEEDS});

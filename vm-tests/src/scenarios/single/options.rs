@@ -176,6 +176,8 @@ fn config(lab: &Lab) -> Result<Value> {
     let sha256 = files::sha256(lab.mirror.published("/widgets.yaml"))?;
     let mut config = control_plane_config(lab)?;
     config["cluster"]["kubeProxy"] = json!({"mode": "nftables"});
+    // Each phase of the rotation is verified for this long.
+    config["daemon"] = json!({"healthyFor": "4s", "checkInterval": "2s"});
     let plane = &mut config["controlPlane"];
     plane["manifests"] = json!([{"name": "widgets", "urls": [url], "sha256": sha256}]);
     plane["audit"] = json!({"policy": {"rules": [{"level": "Metadata", "resources": [{"group": "", "resources": ["secrets"]}]}]}});
