@@ -112,6 +112,12 @@ pub fn run(lab: &Lab) -> Result<()> {
         "a rotation updates SSM, and a worker that missed it comes back by itself",
         || {
             worker.cut_power()?;
+            // Or its silence would count against the first phase.
+            control_plane.wait_for(
+                "it is unreachable",
+                180,
+                "nodeboot nodes --cloud aws | grep unreachable",
+            )?;
             let rotate = format!("nodeboot ca rotate cluster --skip {id} --cloud aws");
             control_plane.rotate(&rotate)?;
             let authority = control_plane.read("/etc/kubernetes/pki/ca.crt")?;
