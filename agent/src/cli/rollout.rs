@@ -7,6 +7,7 @@ use super::flags::Globals;
 use super::kubeconfig_flag::KubeconfigFlag;
 use super::{Exit, output, publish};
 use crate::cluster::rollout::control::{self, Control};
+use crate::cluster::rollout::halts::Halt;
 use crate::inspect::fleet::{Fleet, FleetNode, Health, Position, words};
 use crate::logging::printable;
 
@@ -108,9 +109,15 @@ fn status(globals: &Globals, fleet: &Fleet) -> Result<Exit> {
     for halt in &fleet.halts {
         text += &printable(&format!("  {}: {}\n", halt.node, halt.cause));
     }
-    if !fleet.halts.is_empty() {
+    let has_same_documents = |halt: &Halt| {
+        (halt.change.as_ref()).is_some_and(|it| it.added.is_empty() && !it.kept.is_empty())
+    };
+    if fleet.halts.iter().any(|halt| !has_same_documents(halt)) {
         text +=
             "Publish a fix, or run `nodeboot rollout undo` or `nodeboot rollout resume --retry`.\n";
+    } else if !fleet.halts.is_empty() {
+        text += "No published document has changed, but a secret or the keys have; `nodeboot ca status` shows a key rotation.\n\
+                 Remove the cause, and run `nodeboot rollout resume --retry`.\n";
     }
     let rows = pools.iter().map(|(pool, counts)| {
         let counts = counts

@@ -145,7 +145,7 @@ fn summary(Outcome { rotation, end, .. }: &Outcome) -> String {
         End::Finished => format!("Replaced {names}.\n{back_up}"),
         End::Reached => format!("Every node has the phase {phase}. {}", continuation(rotation)),
         End::TimedOut => format!(
-            "The time ran out in the phase {phase}, which the nodes finish by themselves. {}",
+            "The time ran out in the phase {phase}, and `nodeboot ca status` shows who is behind. {}",
             continuation(rotation)
         ),
         End::NeedsRestarts => "Every node trusts both CAs. The old one may not cross-sign the new one, so a pod \

@@ -79,7 +79,7 @@ pub fn check_ready(nodes: &[FleetNode], names: &BTreeSet<KeyName>, skip: &[Strin
                 Problems::one(format!("no rotation begins while {it}"))
             })))
         }
-        Some(cause) => bail!("no rotation begins while {cause}"),
+        Some(cause) => bail!("a rotation begins when the nodes have their config, and {cause}"),
         None => Ok(()),
     }
 }
@@ -129,11 +129,15 @@ fn reason(node: &FleetNode, has_report: bool) -> String {
         true => "if it has been replaced, delete its Node".into(),
         false => format!("to go on without it, pass `--skip {}`", node.name),
     };
-    let detail = (node.reason.as_ref()).map_or(String::new(), |it| format!(": {it}"));
+    let detail = (node.reason.as_ref().filter(|it| !it.is_empty()))
+        .map_or(String::new(), |it| format!(": {it}"));
     match node.change {
         _ if node.health == Health::Unreachable => format!("is unreachable; {or_else}"),
         Position::Paused => "is paused; run `nodeboot resume` there".into(),
-        Position::Failed | Position::RollingBack => format!("has rolled a change back{detail}"),
+        Position::RollingBack => format!("is rolling a change back{detail}"),
+        Position::Failed => format!(
+            "has failed{detail}; remove the cause, and run `nodeboot rollout resume --retry`"
+        ),
         Position::Refusing => format!("cannot use its config{detail}"),
         Position::Changing => "is making a change".into(),
         Position::Waiting if node.progress().is_some_and(|it| it.stage == Stage::Waiting) => {

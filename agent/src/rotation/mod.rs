@@ -71,6 +71,14 @@ pub async fn rotate(
         attempt,
     )
     .await?;
+    if let Some(current) = &rotation.unfinished {
+        let verb = if current.is_undo {
+            "undoing the rotation of"
+        } else {
+            "rotating"
+        };
+        log::info!("{verb} {}", status::listed(&current.names));
+    }
     loop {
         let current = (rotation.unfinished.clone()).context("it has ended")?;
         let stop = request.stop_after(&current, start);
@@ -234,7 +242,7 @@ impl Progress {
             return Ok(());
         };
         bail!(
-            "{} has rolled this phase back, and `nodeboot rollout status` says why; remove the cause, run \
+            "{} has rolled this phase back, and `nodeboot ca status` says why; remove the cause, run \
              `nodeboot rollout resume --retry`, and run `{}` again",
             printable(node),
             request.command.line(request.undo),

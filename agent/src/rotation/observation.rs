@@ -28,7 +28,7 @@ use crate::types::Source;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const OTHER_KEYS: &str = "the cluster does not accept these keys: they are from before a rotation, or another cluster's; \
-    run this on a control-plane node, or copy its secrets directory";
+    run this on a control-plane node without --secrets, or copy its secrets directory";
 
 pub struct Observation {
     pub api: Kubernetes,
@@ -64,7 +64,9 @@ impl Observation {
         });
         match unless(&[StatusCode::UNAUTHORIZED], listed.await) {
             Ok(None) => bail!(Problems::one(OTHER_KEYS)),
-            Err(cause) if cause.chain().any(tls::is_untrusted) => bail!(Problems::one(OTHER_KEYS)),
+            Err(cause) if cause.chain().any(tls::is_untrusted) => bail!(Problems::one(format!(
+                "{server} is no API server of the cluster that these keys belong to; check --server and --secrets"
+            ))),
             listed => listed?,
         };
         let asked = (control_plane.iter()).map(|(node, addresses)| async move {

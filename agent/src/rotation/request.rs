@@ -81,6 +81,12 @@ impl Request {
                 "the rotation is in its last phase, and can no longer be undone".into()
             }
             (true, false) => return Ok(Start::Undo),
+            _ if self.until.is_some_and(|until| until < current.phase) => {
+                format!(
+                    "the rotation is past --until, in the phase {}",
+                    current.phase
+                )
+            }
             _ => return Ok(Start::Resume),
         };
         let line = Command::of(current).line(current.is_undo);
@@ -145,5 +151,10 @@ mod tests {
             ..request(Command::Ca, false)
         };
         assert!(only_etcd.start(signing.as_ref()).is_err());
+        let too_late = Request {
+            until: Some(Phase::Trust),
+            ..request(Command::Ca, false)
+        };
+        assert!(too_late.start(signing.as_ref()).is_err());
     }
 }

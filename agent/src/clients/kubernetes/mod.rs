@@ -163,7 +163,14 @@ impl Kubernetes {
             });
         }
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let message = crate::logging::redact(body["message"].as_str().unwrap_or_default());
+        let message = match status {
+            // Its own message only repeats the status.
+            StatusCode::UNAUTHORIZED => {
+                "the credential has expired, is from before a key rotation, or is another cluster's"
+                    .into()
+            }
+            _ => crate::logging::redact(body["message"].as_str().unwrap_or_default()),
+        };
         Err(Refusal { status, message }.into())
     }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tokio::sync::Notify;
 
 use crate::clients::daemon::keys::KeyState;
+use crate::cluster::RESYNC;
 use crate::config::control_plane::ControlPlane;
 use crate::host::{Root, fs, saved};
 use crate::logging::notice::Notice;
@@ -68,8 +69,13 @@ impl KeyService {
         loop {
             let updated = self.update_directory();
             notice.check(updated.context("the secrets directory keeps keys that are out of date"));
-            self.changed.notified().await;
-            poll.notify_one();
+            // An older copy may be put back at any time.
+            if tokio::time::timeout(RESYNC, self.changed.notified())
+                .await
+                .is_ok()
+            {
+                poll.notify_one();
+            }
         }
     }
 

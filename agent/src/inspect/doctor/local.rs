@@ -76,9 +76,8 @@ pub fn certificates(node: &Inspection, findings: &mut Findings) {
     let keys = node.loaded.as_ref().and_then(Loaded::keys);
     let runs_etcd = (node.loaded.as_ref()).is_some_and(|it| it.config.runs_etcd());
     let is_operators = |path: &str| path.ends_with("oidc-ca.crt") || path == etcd::CA && !runs_etcd;
-    for name in keys.iter().flat_map(Keys::half_rotated) {
-        let cause =
-            format!("the rotation of {name} has not finished, so the old one is still trusted");
+    if (keys.as_ref()).is_some_and(|keys| !keys.half_rotated().is_empty()) {
+        let cause = "a key rotation has not finished, so the old keys are still trusted";
         findings.warning(Check::Ca, cause, "see `nodeboot ca status`");
     }
     for (name, Validity { start, end, .. }) in keys.iter().flat_map(Keys::validities) {
@@ -243,8 +242,8 @@ pub fn runs(node: &Inspection, findings: &mut Findings) {
         findings.warning(Check::Drift, cause, fix);
     }
     if let Some(failure) = &status.failure {
-        let fix =
-            "publish a corrected config, or the earlier one; `nodeboot apply` tries the same again";
+        let fix = "publish a corrected config, or the earlier one, unless `nodeboot ca status` shows a key rotation; \
+                   `nodeboot apply` tries the same again";
         findings.warning(Check::Config, failure, fix);
     }
     if let Some(error) = status
