@@ -312,15 +312,10 @@ impl Cluster {
 }
 
 fn entry(node: &Node) -> NodeEntry {
-    let mut internal = node
-        .status
-        .addresses
-        .iter()
-        .filter(|it| it.r#type == "InternalIP");
     NodeEntry {
         is_control_plane: node.is_control_plane(),
         works: NodeSummary::of(node, saved::unix_time()).is_some_and(|it| it.works()),
         is_alive: node_names::check_silent(node).is_err(),
-        address: internal.find_map(|it| it.address.parse().ok()),
+        address: node.internal_ips().find_map(|it| it.parse().ok()),
     }
 }

@@ -27,6 +27,11 @@ pub(super) fn private_file(name: KeyName) -> String {
     format!("{}.key", name.stem())
 }
 
+/// How [`KeyHistory`] names one block of a public file: a CA by its pin, and a key by its PEM.
+pub(super) fn block_id(block: &str) -> String {
+    pin::of_pem(block).unwrap_or_else(|_| block.into())
+}
+
 impl Keys {
     fn text(&self, file: &str) -> &str {
         self.0.get(file).map_or("", String::as_str)
@@ -68,7 +73,7 @@ impl Keys {
         let history = self.history().unwrap_or_default();
         let trusts_two = |name: &KeyName| {
             let trusted = pem::split(self.trusted(*name)).into_iter();
-            let ids = trusted.map(|block| pin::of_pem(&block).unwrap_or(block));
+            let ids = trusted.map(|block| block_id(&block));
             ids.filter(|id| history.of(*name).contains(id)).count() > 1
         };
         KeyName::SIGNING.into_iter().filter(trusts_two).collect()

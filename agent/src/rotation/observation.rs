@@ -51,13 +51,7 @@ impl Observation {
         let listed = api.visit(&NODES, &[], |node: Node| {
             let summary = FleetNode::of(&node, time);
             if node.is_control_plane() {
-                let addresses = node
-                    .status
-                    .addresses
-                    .iter()
-                    .filter(|it| it.r#type == "InternalIP");
-                let addresses =
-                    Vec::from_iter(addresses.flat_map(|it| it.address.parse::<IpAddr>()));
+                let addresses = Vec::from_iter(node.internal_ips().flat_map(str::parse::<IpAddr>));
                 control_plane.push((summary.clone(), addresses));
             }
             nodes.push(summary);

@@ -161,6 +161,12 @@ impl Node {
         self.metadata.label(ROLE).is_some()
     }
 
+    /// As its kubelet reported them, so they may be no addresses.
+    pub fn internal_ips(&self) -> impl Iterator<Item = &str> {
+        let internal = (self.status.addresses.iter()).filter(|it| it.r#type == "InternalIP");
+        internal.map(|it| it.address.as_str())
+    }
+
     /// When its `Ready` condition last changed.
     pub fn last_transition(&self) -> Option<SystemTime> {
         let ready = self.status.conditions.get("Ready")?;

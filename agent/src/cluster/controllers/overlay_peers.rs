@@ -56,11 +56,11 @@ async fn round(cluster_ranges: &[Cidr], api: &Kubernetes) -> Result<String> {
 }
 
 fn peer(node: Node) -> Peer {
-    let internal = (node.status.addresses.iter()).filter(|it| it.r#type == "InternalIP");
     let ranges = node.spec.pod_cidrs.iter().filter_map(|it| it.parse().ok());
     Peer {
-        addresses: internal
-            .filter_map(|it| it.address.parse().ok())
+        addresses: node
+            .internal_ips()
+            .filter_map(|it| it.parse().ok())
             .take(4)
             .collect(),
         ranges: ranges.map(|range: IpNet| range.trunc()).collect(),

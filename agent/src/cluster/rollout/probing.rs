@@ -45,12 +45,11 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn of(node: &Node) -> Self {
-        let mut addresses = node.status.addresses.iter();
-        let address = addresses.find(|it| it.r#type == "InternalIP");
+        let address = node.internal_ips().next();
         let port = u16::try_from(node.status.daemon_endpoints.kubelet_endpoint.port).ok();
         Self {
             uid: node.metadata.uid.clone(),
-            kubelet: (address.and_then(|it| routable(&it.address)).zip(port)).map(Into::into),
+            kubelet: (address.and_then(routable).zip(port)).map(Into::into),
         }
     }
 }

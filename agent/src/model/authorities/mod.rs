@@ -46,11 +46,10 @@ impl Authority {
             )),
             false => pki::Authority::load(&certificate, &key),
         };
-        let history = plane.keys(secrets).and_then(|keys| keys.history().ok());
-        let chain = history
-            .filter(|_| stem == CLUSTER)
-            .unwrap_or_default()
-            .server_chain();
+        // Only the cluster's CA is cross-signed.
+        let keys = (stem == CLUSTER).then(|| plane.keys(secrets)).flatten();
+        let history = keys.and_then(|keys| keys.history().ok());
+        let chain = history.unwrap_or_default().server_chain();
         let signer = signer.map(|signer| signer.with_server_chain(chain));
         let signer = signer.map_err(|cause| format!("{stem}.crt and {stem}.key: {cause:#}"));
         Some(Self {

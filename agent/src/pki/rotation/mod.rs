@@ -8,9 +8,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::key_files::{Keys, private_file, public_file};
+use super::key_files::{Keys, block_id, private_file, public_file};
 use super::key_history::{CrossCertificate, KeyName};
-use super::{Authority, Issued, ServiceAccountKey, is_issued_by, pem, pin};
+use super::{Authority, Issued, ServiceAccountKey, is_issued_by, pem};
 use crate::stored::{Stored, files};
 use crate::types::Sha256;
 
@@ -271,14 +271,15 @@ fn generate(name: KeyName, now: SystemTime) -> Result<Issued> {
 /// The IDs of the keys to retire, the signing one first, and as PEM what else the operator trusts.
 /// The parents of an intermediate CA go with it, since they would vouch for all that it signs.
 fn partition(keys: &Keys, name: KeyName) -> Result<(Vec<String>, String)> {
-    let id = |block: &String| pin::of_pem(block).unwrap_or_else(|_| block.clone());
     let (history, mut retired) = (keys.history()?, vec![keys.id(name)?]);
     let (mut own, mut others): (Vec<_>, Vec<_>) = (pem::split(keys.trusted(name)).into_iter())
-        .partition(|it| retired.contains(&id(it)) || history.of(name).contains(&id(it)));
+        .partition(|it| {
+            retired.contains(&block_id(it)) || history.of(name).contains(&block_id(it))
+        });
     while let Some(index) =
         (others.iter()).position(|it| own.iter().any(|own| is_issued_by(own, it)))
     {
-        retired.push(id(&others[index]));
+        retired.push(block_id(&others[index]));
         own.push(others.remove(index));
     }
     Ok((retired, others.concat()))
