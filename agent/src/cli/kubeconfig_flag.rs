@@ -19,6 +19,12 @@ pub struct KubeconfigFlag {
     kubeconfig: Option<PathBuf>,
 }
 
+impl From<Option<PathBuf>> for KubeconfigFlag {
+    fn from(kubeconfig: Option<PathBuf>) -> Self {
+        Self { kubeconfig }
+    }
+}
+
 impl KubeconfigFlag {
     /// Sends nothing yet.
     pub fn connect(&self) -> Result<Kubernetes, Problems> {
@@ -26,16 +32,22 @@ impl KubeconfigFlag {
             .map_err(|cause| Problems::one(format!("cannot use the kubeconfig: {cause:#}")))
     }
 
+    pub fn is_named(&self) -> bool {
+        self.kubeconfig.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|it| !it.is_empty())
+    }
+
     fn client(&self) -> Result<Kubernetes> {
-        let path = std::path::absolute(self.path()?)?;
-        let is_named = self.kubeconfig.is_some()
-            || std::env::var_os("KUBECONFIG").is_some_and(|it| !it.is_empty());
-        if !is_named
-            && !path.exists()
+        if !self.is_named()
+            && !self.path()?.exists()
             && let Ok(ca) = ClusterCa::of_node(&Root::live())
         {
             return ca.connect_for_long(&control_plane::local_url());
         }
+        Kubernetes::new(&self.access()?)
+    }
+
+    pub fn access(&self) -> Result<Access> {
+        let path = std::path::absolute(self.path()?)?;
         let path = path.to_str().context("its path is not UTF-8")?;
         let access = Access::read(&Root::live(), path)?;
         let has_none =
@@ -45,7 +57,7 @@ impl KubeconfigFlag {
             "{path} has neither a client certificate nor a token, and nodeboot runs no credential \
              plugin; `nodeboot kubeconfig` makes one that works"
         );
-        Kubernetes::new(&access)
+        Ok(access)
     }
 
     fn path(&self) -> Result<PathBuf> {

@@ -6,6 +6,7 @@ mod bundle;
 mod cluster;
 mod config_commands;
 mod confirm;
+mod coordinator;
 mod credentials;
 mod doctor;
 mod etcd;
@@ -133,6 +134,10 @@ enum Command {
     Rollout(rollout::Command),
     /// List each node's pool, versions, generation and health, and what it waits for
     Nodes(kubeconfig_flag::KubeconfigFlag),
+    /// Coordinate rollouts on a cluster whose control plane nodeboot does not run
+    ///
+    /// --config names a file with the keys of `controlPlane.rollout`.
+    Coordinator(coordinator::Args),
     /// Print user data that fetches nodeboot and runs install
     UserData(user_data::Args),
     /// Install and start the units that apply the config at every boot
@@ -173,7 +178,7 @@ pub fn main() -> ExitCode {
     logging::start(globals.log_level());
     // Directories that nodeboot creates must not depend on who started it.
     umask(Mode::from_bits_truncate(0o022));
-    if let Command::Daemon = command {
+    if let Command::Daemon | Command::Coordinator(_) = command {
         crate::host::heap::keep_small();
     }
     let outcome = tokio::runtime::Builder::new_multi_thread()
@@ -224,6 +229,7 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
         Command::Publish(args) => publish::run(globals, args).await,
         Command::Nodes(cluster) => rollout::nodes(globals, cluster).await,
         Command::Rollout(command) => rollout::run(globals, command).await,
+        Command::Coordinator(args) => coordinator::run(globals, args).await,
         Command::UserData(args) => user_data::run(globals, args).await,
         Command::Install(args) => install::run(globals, args).await,
         Command::Bake(args) => bake::run(globals, args).await,

@@ -8,6 +8,7 @@ use super::kubeconfig_flag::KubeconfigFlag;
 use super::{Exit, output, publish};
 use crate::cluster::rollout::control::{self, Control};
 use crate::cluster::rollout::halts::Halt;
+use crate::cluster::rollout::standalone::START_A_COORDINATOR;
 use crate::inspect::fleet::{Fleet, FleetNode, Health, Position, words};
 use crate::logging::printable;
 
@@ -106,6 +107,9 @@ async fn resume(globals: &Globals, args: Resume) -> Result<Exit> {
 fn status(globals: &Globals, fleet: &Fleet) -> Result<Exit> {
     let (state, pools) = (fleet.state(), fleet.pools());
     let mut text = format!("The rollout is {}.\n", words(state));
+    if fleet.lacks_coordinator {
+        text += &format!("No coordinator runs, so no node gets a slot; {START_A_COORDINATOR}.\n");
+    }
     for halt in &fleet.halts {
         text += &printable(&format!("  {}: {}\n", halt.node, halt.cause));
     }
@@ -126,9 +130,17 @@ fn status(globals: &Globals, fleet: &Fleet) -> Result<Exit> {
         vec![pool.to_string(), Vec::from_iter(counts).join(", ")]
     });
     text += &format!("\n{}\n", output::table(rows.collect()).join("\n"));
+    let unmanaged = fleet.nodes.iter().filter(|node| !node.managed).count();
+    if unmanaged > 0 {
+        text += &format!(
+            "nodeboot does not manage {}.\n",
+            output::count(unmanaged, "other node")
+        );
+    }
 
-    let is_notable =
-        |node: &&FleetNode| node.change != Position::Current || node.health != Health::Ready;
+    let is_notable = |node: &&FleetNode| {
+        node.managed && (node.change != Position::Current || node.health != Health::Ready)
+    };
     let mut notable = Vec::from_iter(fleet.nodes.iter().filter(is_notable));
     notable.sort_by_key(|node| matches!(node.change, Position::Waiting | Position::Unknown));
     if !notable.is_empty() {
@@ -148,7 +160,9 @@ fn status(globals: &Globals, fleet: &Fleet) -> Result<Exit> {
         "state": state,
         "paused": fleet.is_paused,
         "halts": Vec::from_iter(halts),
+        "lacksCoordinator": fleet.lacks_coordinator,
         "pools": pools,
+        "unmanaged": unmanaged,
         "nodes": notable,
     });
     output::either(globals.json, &object, &text)
@@ -176,7 +190,10 @@ fn table<'a>(nodes: impl Iterator<Item = &'a FleetNode>) -> String {
             or_dash(node.nodeboot.clone()),
             or_dash(node.generation.map(|it| it.to_string())),
             words(node.health),
-            words(node.change),
+            match node.managed {
+                true => words(node.change),
+                false => "unmanaged".into(),
+            },
             node.reason.clone().unwrap_or_default(),
         ]
     });

@@ -1,4 +1,4 @@
-//! Reading a kubeconfig on the node, with the files that it names.
+//! Reading a kubeconfig on the node, with the files that it names, or a pod's service account.
 
 use std::path::Path;
 
@@ -10,19 +10,41 @@ use crate::host::Root;
 use crate::pki::kubeconfig::Context as Current;
 use crate::types::{text, text_lossy};
 
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
 /// Certificates and keys are PEM.
+#[derive(PartialEq)]
 pub struct Access {
     pub server: Url,
     pub authority: String,
     pub credential: Credential,
 }
 
+#[derive(PartialEq)]
 pub enum Credential {
     Certificate { certificate: String, key: String },
     Token(String),
 }
 
 impl Access {
+    /// `host` and `port` are those of the Service `kubernetes`.
+    pub fn of_service_account(root: &Root, host: &str, port: &str) -> Result<Self> {
+        let read = |name: &str| {
+            let path = format!("{SERVICE_ACCOUNT}/{name}");
+            let bytes = (root.read(&path)?).with_context(|| format!("there is no {path}"))?;
+            anyhow::Ok(text(&bytes)?.trim().to_owned())
+        };
+        let server = match host.contains(':') {
+            true => format!("https://[{host}]:{port}"),
+            false => format!("https://{host}:{port}"),
+        };
+        Ok(Self {
+            server: (server.parse()).context("the pod's variables name no API server")?,
+            authority: read("ca.crt")?,
+            credential: Credential::Token(read("token")?),
+        })
+    }
+
     /// The cluster and the user of the current context.
     pub fn read(root: &Root, path: &str) -> Result<Self> {
         let read = |path: &Path| {

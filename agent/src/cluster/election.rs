@@ -1,5 +1,5 @@
 //! Leader election on a Lease, so that only one control-plane node at a time applies add-ons,
-//! approves joining nodes and grants rollout slots.
+//! approves joining nodes and grants rollout slots. Replicas of `nodeboot coordinator` have their own.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant, SystemTime};
@@ -21,12 +21,17 @@ const LEASES: [&str; 6] = [
     "kube-system",
     "leases",
 ];
-const NAME: &str = "nodeboot";
 const TERM: Duration = Duration::from_secs(15);
 pub const RENEWAL: Duration = Duration::from_secs(5);
 
+/// A Lease of kube-system.
+pub async fn lease(api: &Kubernetes, name: &str) -> Result<Option<Lease>> {
+    api.get(&[&LEASES[..], &[name]].concat()).await
+}
+
 pub struct Election {
-    member: String,
+    lease: &'static str,
+    identity: String,
     /// It has random keys.
     hasher: RandomState,
     /// While this node leads: when its term began, and when its last renewal began.
@@ -34,9 +39,10 @@ pub struct Election {
 }
 
 impl Election {
-    pub fn new(member: &str) -> Self {
+    pub fn new(lease: &'static str, identity: &str) -> Self {
         Self {
-            member: member.into(),
+            lease,
+            identity: identity.into(),
             hasher: RandomState::new(),
             lead: watch::Sender::new(None),
         }
@@ -52,6 +58,9 @@ impl Election {
             let taken = self.take(api, &mut seen).await;
             let taken = notice.check(taken.context("electing a leader"));
             if let Some(leads) = taken {
+                if leads && self.term().is_none() {
+                    log::info!("{} is the leader", self.identity);
+                }
                 let began = self.term().unwrap_or(now);
                 self.lead.send_replace(leads.then_some((began, now)));
             }
@@ -88,15 +97,15 @@ impl Election {
 
     /// Takes or renews the Lease if it can.
     async fn take(&self, api: &Kubernetes, seen: &mut (String, Instant)) -> Result<bool> {
-        let path = [&LEASES[..], &[NAME]].concat();
+        let path = [&LEASES[..], &[self.lease]].concat();
         let spec = json!({
-            "holderIdentity": self.member,
+            "holderIdentity": self.identity,
             "leaseDurationSeconds": TERM.as_secs(),
             "renewTime": humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string(),
         });
         let written = match api.get::<Editable<Lease>>(&path).await? {
             None => {
-                let lease = json!({"metadata": {"name": NAME}, "spec": spec});
+                let lease = json!({"metadata": {"name": self.lease}, "spec": spec});
                 api.create(&LEASES, &lease).await.map(drop)
             }
             Some(lease) => {
@@ -104,7 +113,8 @@ impl Election {
                 if seen.0 != version {
                     *seen = (version.to_owned(), Instant::now());
                 }
-                if lease.object.spec.holder_identity != self.member && seen.1.elapsed() < TERM {
+                let holder = &lease.object.spec.holder_identity;
+                if !holder.is_empty() && *holder != self.identity && seen.1.elapsed() < TERM {
                     return Ok(false);
                 }
                 let mut lease = lease.to_json();

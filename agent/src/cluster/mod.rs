@@ -1,4 +1,4 @@
-//! What nodes do together, in a cluster whose control plane nodeboot runs.
+//! What nodes do together. All but rollouts need a control plane that nodeboot runs.
 
 pub mod balancer;
 pub mod controllers;

@@ -31,11 +31,14 @@ pub struct Daemon {
     pub spread: Span,
     /// How many generations are kept, with their downloads.
     pub generations: u16,
-    /// What a disruptive change waits for. `slot` where nodeboot runs the control plane, else `operator`.
+    /// Whether the cluster has a `nodeboot coordinator`, to which the node reports and whose slots it
+    /// waits for. A control plane that nodeboot runs coordinates whatever this says.
+    pub coordinated: bool,
+    /// What a disruptive change waits for. `slot` where there is a coordinator, else `operator`.
     pub disruptive: Option<Permission>,
     /// Whether a reboot that an OS update asks for is treated as a disruptive change.
     pub reboot: bool,
-    /// When such a reboot may happen. Without this or `controlPlane.rollout.window`, it never does.
+    /// When such a reboot may happen. Without this or the coordinator's `window`, it never does.
     pub reboot_window: Option<Window>,
     /// Where `/healthz`, `/readyz` and `/metrics` are served.
     pub listen: SocketAddr,
@@ -89,7 +92,7 @@ pub enum DriftPolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Permission {
-    /// The control plane drains the node and then grants it a rollout slot.
+    /// The coordinator drains the node and then grants it a rollout slot.
     Slot,
     /// The change is applied like a staged one, with no drain.
     Immediate,
@@ -110,6 +113,7 @@ impl Default for Daemon {
             checks: Vec::new(),
             spread: Span::seconds(300),
             generations: 5,
+            coordinated: false,
             disruptive: None,
             reboot: true,
             reboot_window: None,
@@ -153,8 +157,11 @@ impl Daemon {
         );
         refuse(
             "disruptive",
-            self.disruptive == Some(Permission::Slot) && !config.uses_discovery(),
-            "only a control plane that nodeboot runs grants slots; use `immediate` or `operator`",
+            self.disruptive == Some(Permission::Slot)
+                && !self.coordinated
+                && !config.uses_discovery(),
+            "only a control plane that nodeboot runs grants slots, or `nodeboot coordinator` with \
+             `daemon.coordinated: true`; use `immediate` or `operator`",
         );
     }
 }

@@ -16,7 +16,7 @@ pub struct Node {
     pub name: Option<DnsName>,
     /// One per address family. By default those of the primary interface.
     pub addresses: Vec<IpAddr>,
-    /// The pool of `controlPlane.rollout` that the node is counted in.
+    /// The pool that the node is counted in during a rollout.
     pub pool: Option<LabelValue>,
     /// Set when the node registers, and kept by a control plane that nodeboot runs.
     pub labels: BTreeMap<LabelKey, LabelValue>,

@@ -1,4 +1,5 @@
-//! `controlPlane.rollout`: how many nodes may be disrupted at once, and when.
+//! `controlPlane.rollout`, and the policy of `nodeboot coordinator`: how many nodes may be disrupted at
+//! once, and when.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -91,7 +91,13 @@ pub async fn run(
             } = found?;
             let node = node.context("kubelet has not registered the Node yet")?;
             let node_status = changes.borrow_and_update().clone();
-            let report = rollout_report(config, &watched, &node_status);
+            let mut report = rollout_report(config, &watched, &node_status);
+            if report
+                .take_if(|it| !is_wanted(it, &watched, &node))
+                .is_some()
+            {
+                withdraw_report(&api, &node).await?;
+            }
             let is_reported = send_report(&api, &node, report.as_ref(), own_node).await?;
             // A quota or a webhook may refuse these, and the node must still see its slot.
             let described = async {
@@ -152,13 +158,13 @@ async fn find_node(root: &Root, watched: &Watched) -> Result<Found> {
     })
 }
 
-/// `None` without a coordinator, and until the daemon knows enough.
+/// `None` until the daemon knows enough.
 fn rollout_report(
     config: &NodeConfig,
     watched: &Watched,
     node_status: &NodeStatus,
 ) -> Option<Report> {
-    let is_known = watched.has_coordinator && node_status.problems.is_some();
+    let is_known = node_status.problems.is_some();
     let mut report = node_status.report.clone().filter(|_| is_known)?;
     let node = config.node.clone();
     (report.pool, report.labels, report.taints) = (node.pool, node.labels, node.taints);
@@ -171,6 +177,25 @@ fn rollout_report(
     progress.pause_image.clone_from(&watched.pause_image);
     progress.keys.clone_from(&node_status.keys);
     Some(report)
+}
+
+/// A change that turns `daemon.coordinated` off has a slot, and is seen through under it.
+fn is_wanted(report: &Report, watched: &Watched, node: &Node) -> bool {
+    watched.has_coordinator || report.stage().is_in_flight() && Report::on(node).is_some()
+}
+
+/// Or a coordinator would go on counting the node.
+async fn withdraw_report(api: &Kubernetes, node: &Node) -> Result<()> {
+    let metadata = &node.metadata;
+    if metadata
+        .annotation(REPORT)
+        .or(metadata.label(ATTENTION))
+        .is_none()
+    {
+        return Ok(());
+    }
+    let patch = json!({"metadata": {"annotations": {REPORT: null}, "labels": {ATTENTION: null}}});
+    api.merge(&node_path(&metadata.name), &patch).await
 }
 
 /// Says whether the Node had the report already.

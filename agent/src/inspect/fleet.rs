@@ -10,7 +10,8 @@ use crate::clients::kubernetes::{Kubernetes, NODES, Node};
 use crate::cluster::rollout::control::Control;
 use crate::cluster::rollout::halts::Halt;
 use crate::cluster::rollout::report::Progress;
-use crate::cluster::rollout::slot::WAITING;
+use crate::cluster::rollout::slot::{Phase, WAITING};
+use crate::cluster::rollout::standalone::{self, START_A_COORDINATOR};
 use crate::cluster::rollout::summary::NodeSummary;
 use crate::config::layer::Layer;
 use crate::daemon::status::CONDITION;
@@ -21,6 +22,8 @@ const CONTROL_PLANE_POOL: &str = "(control plane)";
 
 pub struct Fleet {
     pub is_paused: bool,
+    /// Nodes wait for a `nodeboot coordinator`, and none runs.
+    pub lacks_coordinator: bool,
     pub halts: Vec<Halt>,
     pub nodes: Vec<FleetNode>,
 }
@@ -29,6 +32,8 @@ pub struct Fleet {
 #[serde(rename_all = "camelCase")]
 pub struct FleetNode {
     pub name: String,
+    /// Whether nodeboot's daemon has ever described the node on its Node.
+    pub managed: bool,
     pub pool: String,
     pub kubelet: String,
     pub runtime: String,
@@ -86,8 +91,15 @@ impl Fleet {
             .await?;
         let control = Control::read(api).await?;
         let summaries = Vec::from_iter(nodes.iter().filter_map(|node| node.summary.clone()));
+        let lacks_coordinator =
+            nodes.iter().any(FleetNode::awaits_coordinator) && standalone::is_missing(api).await?;
+        // What the last coordinator has said no longer holds.
+        for node in (nodes.iter_mut()).filter(|it| lacks_coordinator && it.awaits_coordinator()) {
+            node.reason = Some(format!("no coordinator runs; {START_A_COORDINATOR}"));
+        }
         Ok(Self {
             is_paused: control.is_paused,
+            lacks_coordinator,
             halts: control.updated(&summaries, time).halts,
             nodes,
         })
@@ -111,10 +123,10 @@ impl Fleet {
         }
     }
 
-    /// How many nodes of each pool are in each position.
+    /// How many managed nodes of each pool are in each position.
     pub fn pools(&self) -> BTreeMap<&str, BTreeMap<Position, usize>> {
         let mut pools = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for node in &self.nodes {
+        for node in self.nodes.iter().filter(|node| node.managed) {
             *pools
                 .entry(&*node.pool)
                 .or_default()
@@ -171,6 +183,7 @@ impl FleetNode {
         let pool = summary.as_ref().and_then(|it| it.report.pool.as_deref());
         Self {
             name: node.metadata.name.clone(),
+            managed: summary.is_some() || own.is_some(),
             pool: match node.is_control_plane() {
                 true => CONTROL_PLANE_POOL.into(),
                 false => pool.unwrap_or("(default)").into(),
@@ -185,6 +198,13 @@ impl FleetNode {
                 .or(illness.map(|it| it.message.clone())),
             summary,
         }
+    }
+
+    /// It has asked for a slot, and may not go ahead yet.
+    pub fn awaits_coordinator(&self) -> bool {
+        self.summary.as_ref().is_some_and(|it| {
+            it.waits_for().is_some() && it.slot.as_ref().is_none_or(|it| it.phase != Phase::Granted)
+        })
     }
 
     pub fn progress(&self) -> Option<&Progress> {

@@ -102,7 +102,10 @@ impl Follower {
 
     /// `elapsed` is the time since the publication.
     pub fn observe<'a>(&mut self, fleet: &'a Fleet, elapsed: Duration) -> Tally<'a> {
-        let reached = fleet.nodes.iter().filter(|node| self.goal.reaches(node));
+        let reached = fleet
+            .nodes
+            .iter()
+            .filter(|node| node.managed && self.goal.reaches(node));
         self.nodes.extend(reached.map(|node| node.name.clone()));
         let ours = fleet
             .nodes
@@ -119,7 +122,9 @@ impl Follower {
             .into_iter()
             .partition(|it| it.change == Position::Unknown);
 
-        let is_blocked = left.iter().all(|node| self.is_blocked(node, elapsed));
+        let is_blocked = left.iter().all(|node| {
+            fleet.lacks_coordinator && node.awaits_coordinator() || self.is_blocked(node, elapsed)
+        });
         self.blocked_since = is_blocked.then(|| self.blocked_since.unwrap_or(elapsed));
         let blocked_for = self.blocked_since.map(|since| elapsed - since);
         let end = if let Some(halt) = fleet
@@ -133,7 +138,8 @@ impl Follower {
             )))
         } else if self.nodes.is_empty() {
             let message = "no node has read it; `nodeboot status` on a node shows which locations it \
-                           follows, and only a control plane that nodeboot runs gets nodes' reports";
+                           follows, and where nodeboot does not run the control plane, a node reports \
+                           only with `daemon.coordinated: true`";
             (elapsed >= POLL_TIMEOUT).then(|| End::Failed(message.into()))
         } else if left.is_empty() {
             Some(End::Done)
@@ -203,6 +209,7 @@ mod tests {
         let summaries = Vec::from_iter(nodes.iter().filter_map(|it| it.summary.clone()));
         Fleet {
             is_paused: false,
+            lacks_coordinator: false,
             halts: halts::find(&summaries, &[], &[], 0),
             nodes,
         }

@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::fleet::{Fleet, FleetNode, Position, words};
 use super::publication::{End, Follower, Tally};
 use crate::clients::kubernetes::Kubernetes;
+use crate::cluster::rollout::standalone::START_A_COORDINATOR;
 use crate::logging::notice::Notice;
 use crate::logging::{BARS, printable};
 use crate::net::Deadline;
@@ -31,6 +32,9 @@ pub async fn follow(api: &Kubernetes, mut follower: Follower, deadline: Deadline
                         "is unreachable or sends no report, and was not waited for",
                         &tally.dead,
                     );
+                    if end == End::Pending && fleet.lacks_coordinator {
+                        log::warn!("no coordinator runs; {START_A_COORDINATOR}");
+                    }
                     if end == End::Pending {
                         warn_of(
                             "has not made the change; `nodeboot nodes` says why",

@@ -31,7 +31,9 @@ pub struct Watched {
     pub certificates: Vec<AbsolutePath>,
     pub checks: Vec<Check>,
     pub is_control_plane: bool,
-    /// Whether a control plane that nodeboot runs grants the node's slots.
+    /// Whether nodeboot runs the cluster's control plane.
+    pub is_nodeboot_cluster: bool,
+    /// Whether that control plane, or `nodeboot coordinator`, grants the node's slots.
     pub has_coordinator: bool,
     /// The one image that the node is sure to have.
     pub pause_image: String,
@@ -66,10 +68,12 @@ pub struct StaticPod {
 impl Watched {
     pub fn of(loaded: &Loaded, facts: &Facts, resources: &Resources) -> Self {
         let config = &loaded.config;
+        let is_nodeboot_cluster = discovery::is_nodeboot_cluster(config, facts);
         let mut watched = Self {
             checks: config.daemon.checks.clone(),
             is_control_plane: config.control_plane.is_some(),
-            has_coordinator: discovery::is_nodeboot_cluster(config, facts),
+            is_nodeboot_cluster,
+            has_coordinator: is_nodeboot_cluster || config.daemon.coordinated,
             pause_image: resources.pause_image.clone(),
             cni: containerd::cni_directories(config, resources),
             has_bridge: config.network.has_bridge(),

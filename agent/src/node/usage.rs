@@ -23,12 +23,16 @@ pub fn is_in_cluster(root: &Root, config: &NodeConfig) -> bool {
 pub async fn role(root: &Root, current: &Loaded, history: &History) -> Role {
     let config = &current.config;
     let is_used = match config.cluster == Cluster::default() {
-        true => history.has_good(),
+        // A kubelet with a kubeconfig of the operator's may run pods before any config is proved.
+        true => history.has_good() || is_in_cluster(root, config),
         false => is_in_cluster(root, config),
     };
     if !is_used {
         Role::Unused
-    } else if config.uses_discovery() || control_plane::joins_nodeboot(root, current).await {
+    } else if config.daemon.coordinated
+        || config.uses_discovery()
+        || control_plane::joins_nodeboot(root, current).await
+    {
         Role::Coordinated
     } else {
         Role::Uncoordinated

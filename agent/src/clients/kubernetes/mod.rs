@@ -17,6 +17,7 @@ use super::kubeconfig::{Access, Credential};
 use crate::net::retry::Fault;
 use crate::net::{Body, http, tls};
 use crate::pki::{Authority, LeafSpec};
+use crate::types::Version;
 
 pub use apply::Applier;
 pub use objects::*;
@@ -183,6 +184,12 @@ impl Kubernetes {
         self.get(&node_path(name)).await
     }
 
+    pub async fn version(&self) -> Result<Version> {
+        let about: Option<VersionInfo> = self.get(&["version"]).await?;
+        let about = about.context("the API server tells no version")?;
+        about.git_version.parse().map_err(anyhow::Error::msg)
+    }
+
     /// Every item of a collection, and the list's resource version.
     pub async fn list<T: DeserializeOwned>(
         &self,
@@ -261,13 +268,18 @@ impl Kubernetes {
 
     /// Sets these keys of such a ConfigMap, and removes those that are null.
     pub async fn set_in_config_map(&self, name: &str, data: Value) -> Result<()> {
+        let path = [&CONFIG_MAPS[..], &[name]].concat();
+        let patch = serde_json::json!({"data": data});
+        // The caller may have the right to patch it, and not to create it.
+        if unless(&[StatusCode::NOT_FOUND], self.merge(&path, &patch).await)?.is_some() {
+            return Ok(());
+        }
         let empty = serde_json::json!({"metadata": {"name": name}});
         unless(
             &[StatusCode::CONFLICT],
             self.create(&CONFIG_MAPS, &empty).await,
         )?;
-        let path = [&CONFIG_MAPS[..], &[name]].concat();
-        self.merge(&path, &serde_json::json!({"data": data})).await
+        self.merge(&path, &patch).await
     }
 
     /// Like [`Self::merge`], but the items of a list merge too.

@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::election::Election;
-use super::rollout::coordinator;
+use super::rollout::coordinator::{self, Place};
 use super::rollout::decision::Settings;
 use super::{OwnAddresses, RESYNC, RETRY};
 use crate::clients::kubernetes::{CREDENTIAL_LIFETIME, Kubernetes, Object, node_path};
@@ -24,6 +24,7 @@ use crate::config::control_plane::ControlPlane;
 use crate::config::saved::Loaded;
 use crate::facts::Facts;
 use crate::logging::notice::Notice;
+use crate::model::addons::coordinator::CONTROL_PLANE_LEASE;
 use crate::model::control_plane::{self, ROLE};
 use crate::model::kubelet;
 use crate::net::Deadline;
@@ -41,7 +42,7 @@ pub async fn run(
         return;
     };
     let mut notice = Notice::default();
-    let election = Election::new(plane.member());
+    let election = Election::new(CONTROL_PLANE_LEASE, plane.member());
     loop {
         let Some((api, facts)) = notice.check(connect(machine, loaded, authority, plane).await)
         else {
@@ -52,7 +53,8 @@ pub async fn run(
         let reserved = plane.members().into_iter();
         let reserved = Vec::from_iter(reserved.chain(own_name.iter().map(|name| name.to_string())));
         let settings = Settings {
-            plane,
+            rollout: &plane.rollout,
+            members: plane.members.len(),
             poll_interval: loaded.config.daemon.poll_interval.0,
             leader: own_name.as_deref().unwrap_or_default(),
         };
@@ -61,7 +63,7 @@ pub async fn run(
             tokio::join!(
                 election.run(&api),
                 addons::run(&machine.root, loaded, authority, &facts, &api, &election),
-                coordinator::run(settings, &api, &election, halts),
+                coordinator::run(Place::ControlPlane, settings, &api, &election, halts),
                 serving_csrs::run(&machine.root, &loaded.config, own, &api),
                 join_csrs::run(&reserved, &api, &election),
                 dns_spread::run(&loaded.config, &api, &election),

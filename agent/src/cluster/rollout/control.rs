@@ -7,8 +7,8 @@ use super::halts::{self, Halt};
 use super::report::RETRY;
 use super::summary::NodeSummary;
 use crate::clients::kubernetes::{Kubernetes, node_path};
+use crate::model::addons::coordinator::CONTROL;
 
-const NAME: &str = "nodeboot-rollout";
 const PAUSED: &str = "paused";
 const HALTS: &str = "halts";
 const SUSPECTS: &str = "suspects";
@@ -22,7 +22,7 @@ pub struct Control {
 
 impl Control {
     pub async fn read(api: &Kubernetes) -> Result<Self> {
-        let map = api.config_map(NAME).await?;
+        let map = api.config_map(CONTROL).await?;
         let list = |key| {
             map.get(key)
                 .and_then(|text| serde_json::from_str(text).ok())
@@ -46,13 +46,13 @@ impl Control {
     /// The pause is left alone, since the operator writes that.
     pub async fn save_halts(&self, api: &Kubernetes) -> Result<()> {
         let [halts, suspects] = [&self.halts, &self.suspects].map(|it| json!(it).to_string());
-        api.set_in_config_map(NAME, json!({HALTS: halts, SUSPECTS: suspects}))
+        api.set_in_config_map(CONTROL, json!({HALTS: halts, SUSPECTS: suspects}))
             .await
     }
 }
 
 pub async fn set_paused(api: &Kubernetes, is_paused: bool) -> Result<()> {
-    api.set_in_config_map(NAME, json!({PAUSED: is_paused.to_string()}))
+    api.set_in_config_map(CONTROL, json!({PAUSED: is_paused.to_string()}))
         .await
 }
 

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use reqwest::StatusCode;
 
 use super::control::Control;
-use super::decision::{self, Settings, Step};
+use super::decision::{self, ForeignControlPlane, Settings, Step};
 use super::probing;
 use super::report::ATTENTION;
 use super::slot::Now;
@@ -19,12 +19,22 @@ use crate::cluster::RESYNC;
 use crate::cluster::election::Election;
 use crate::host::saved;
 use crate::logging::notice::Notice;
+use crate::model::addons::coordinator::PROBE_NAMESPACE;
 
 const INTERVAL: Duration = Duration::from_secs(3);
 /// While a node has a slot, each of its steps waits for a round.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 /// A probe may take seconds, and a wave may have hundreds of nodes.
 const CONCURRENT_STEPS: usize = 32;
+
+/// Where the coordinator runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// In the daemon of a control-plane node.
+    ControlPlane,
+    /// As `nodeboot coordinator`.
+    Standalone,
+}
 
 /// How the last round left things.
 struct LastRound {
@@ -36,7 +46,13 @@ struct LastRound {
 }
 
 /// `halts` gets the number of halts while this node leads, and 0 otherwise.
-pub async fn run(settings: Settings<'_>, api: &Kubernetes, election: &Election, halts: &AtomicU64) {
+pub async fn run(
+    place: Place,
+    settings: Settings<'_>,
+    api: &Kubernetes,
+    election: &Election,
+    halts: &AtomicU64,
+) {
     let (mut notice, mut last) = (Notice::default(), None::<LastRound>);
     loop {
         if election.term().is_none() {
@@ -52,7 +68,7 @@ pub async fn run(settings: Settings<'_>, api: &Kubernetes, election: &Election, 
             };
             if !last.as_ref().is_some_and(is_settled) || api.has_any(&NODES, ATTENTION).await? {
                 last = None;
-                last = Some(round(settings, api, election, &control).await?);
+                last = Some(round(place, settings, api, election, &control).await?);
             }
             anyhow::Ok(())
         };
@@ -65,6 +81,7 @@ pub async fn run(settings: Settings<'_>, api: &Kubernetes, election: &Election, 
 }
 
 async fn round(
+    place: Place,
     settings: Settings<'_>,
     api: &Kubernetes,
     election: &Election,
@@ -76,9 +93,18 @@ async fn round(
         term: election.term_id(),
     };
     let mut all = (Vec::new(), Vec::new());
-    let observe = |node: Node| Some((NodeSummary::of(&node, now.time)?, PatchState::of(&node)));
-    api.visit(&NODES, &[], |node| all.extend(observe(node)))
-        .await?;
+    let mut foreign = match place {
+        Place::ControlPlane => None,
+        Place::Standalone => Some(ForeignControlPlane::new(api.version().await?)),
+    };
+    // A Node with neither a report nor a slot is not nodeboot's, and gets no step.
+    let observe = |node: Node| {
+        if let Some(foreign) = &mut foreign {
+            foreign.observe(&node);
+        }
+        all.extend(NodeSummary::of(&node, now.time).map(|it| (it, PatchState::of(&node))));
+    };
+    api.visit(&NODES, &[], observe).await?;
     let (nodes, states): (Vec<_>, Vec<_>) = all;
 
     let control = recorded.updated(&nodes, now.time);
@@ -93,8 +119,11 @@ async fn round(
         control.save_halts(api).await?;
     }
 
-    let steps = decision::decide(&nodes, &control, settings, now);
-    let witnesses = probing::witnesses(&nodes);
+    let steps = decision::decide(&nodes, foreign.as_ref(), &control, settings, now);
+    let (namespace, witnesses) = match place {
+        Place::ControlPlane => ("kube-system", probing::witnesses(&nodes)),
+        Place::Standalone => (PROBE_NAMESPACE, Vec::new()),
+    };
     let take = async |index: usize| {
         // Another leader may have granted slots that this list does not show.
         election.ensure_leads(term)?;
@@ -104,7 +133,7 @@ async fn round(
         } else {
             &[]
         };
-        let taken = steps::take(api, node, state, step, witnesses, now).await;
+        let taken = steps::take(api, node, state, step, namespace, witnesses, now).await;
         // A Node that has changed or gone is seen again in the next round.
         let taken = unless(&[StatusCode::CONFLICT, StatusCode::NOT_FOUND], taken);
         taken

@@ -12,5 +12,6 @@ pub mod report;
 #[cfg(test)]
 mod simulation;
 pub mod slot;
+pub mod standalone;
 mod steps;
 pub mod summary;

@@ -11,12 +11,11 @@ use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
 use super::summary::NodeSummary;
-use crate::clients::kubernetes::{Event, Kubernetes, Lease, Node, Pod, SYSTEM_PODS, unless};
+use crate::clients::kubernetes::{Event, Kubernetes, Lease, Node, Pod, unless};
 use crate::model::discovery::API_PORT;
 use crate::node::change::probes::{self, Failure, Probe};
 use crate::types::{Sha256, ShortDigest};
 
-const EVENTS: [&str; 5] = ["api", "v1", "namespaces", "kube-system", "events"];
 /// Its value stands for the node, whose name may be too long for a label.
 const LABEL: &str = "nodeboot/probe";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -88,6 +87,8 @@ pub fn witnesses(nodes: &[NodeSummary]) -> Vec<&str> {
 pub struct Probing<'a> {
     pub node: &'a NodeSummary,
     pub endpoint: &'a Endpoint,
+    /// Of the test Pod.
+    pub namespace: &'a str,
     /// If the node is the coordinator's own, which reaches itself whatever its firewall says.
     pub witnesses: &'a [&'a str],
     /// kubelet admits fewer pods than before the change.
@@ -145,14 +146,12 @@ impl Probing<'_> {
     }
 
     async fn pod(&self, api: &Kubernetes, name: &str) -> Result<Option<(Probe, anyhow::Error)>> {
-        let path = [&SYSTEM_PODS[..], &[name]].concat();
+        let pods = collection(self.namespace, "pods");
+        let path = [&pods[..], &[name]].concat();
         let Some(pod) = api.get::<Pod>(&path).await? else {
             let image = (self.node.report.progress.as_ref()).map_or("", |it| &it.pause_image);
             let manifest = manifest(name, &self.node.name, &self.endpoint.uid, image);
-            let created = unless(
-                &[StatusCode::CONFLICT],
-                api.create(&SYSTEM_PODS, &manifest).await,
-            );
+            let created = unless(&[StatusCode::CONFLICT], api.create(&pods, &manifest).await);
             let cause = created.context("a test Pod cannot be created").err();
             return Ok(Some((
                 Probe::PodStart,
@@ -199,15 +198,23 @@ impl Probing<'_> {
         }
         let selector = format!("involvedObject.uid={},type=Warning", pod.metadata.uid);
         let warnings = api
-            .list::<Event>(&EVENTS, &[("fieldSelector", &selector)])
+            .list::<Event>(
+                &collection(self.namespace, "events"),
+                &[("fieldSelector", &selector)],
+            )
             .await;
         let warning = warnings.ok().and_then(|(mut events, _)| events.pop());
         warning.map_or(known, |event| anyhow!("{NOT_STARTED}: {}", event.message))
     }
 }
 
-pub async fn delete_pods(api: &Kubernetes, node: &str) -> Result<()> {
-    (api.delete_matching(&SYSTEM_PODS, &format!("{LABEL}={}", digest(node)))).await
+pub async fn delete_pods(api: &Kubernetes, namespace: &str, node: &str) -> Result<()> {
+    let selector = format!("{LABEL}={}", digest(node));
+    (api.delete_matching(&collection(namespace, "pods"), &selector)).await
+}
+
+fn collection<'a>(namespace: &'a str, resource: &'a str) -> [&'a str; 5] {
+    ["api", "v1", "namespaces", namespace, resource]
 }
 
 fn digest(text: &str) -> ShortDigest {

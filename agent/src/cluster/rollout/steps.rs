@@ -50,6 +50,7 @@ pub async fn take(
     node: &NodeSummary,
     state: &PatchState,
     step: &Step,
+    namespace: &str,
     witnesses: &[&str],
     now: Now,
 ) -> Result<()> {
@@ -57,6 +58,7 @@ pub async fn take(
         api,
         node,
         state,
+        namespace,
         witnesses,
     };
     if let Some(label_patch) = &state.label_patch {
@@ -101,6 +103,8 @@ struct Patcher<'a> {
     api: &'a Kubernetes,
     node: &'a NodeSummary,
     state: &'a PatchState,
+    /// For [`Probing::namespace`].
+    namespace: &'a str,
     /// For [`Probing::witnesses`].
     witnesses: &'a [&'a str],
 }
@@ -184,6 +188,7 @@ impl Patcher<'_> {
         let probing = Probing {
             node: self.node,
             endpoint: &self.state.endpoint,
+            namespace: self.namespace,
             witnesses: self.witnesses,
             has_fewer_places: self.node.most_pods < most_pods,
             known,
@@ -200,7 +205,7 @@ impl Patcher<'_> {
         if next.phase == Phase::Granted {
             self.set_slot(&next).await?;
             log::info!("{} may go ahead", self.node.name);
-            probing::delete_pods(self.api, &self.node.name).await
+            probing::delete_pods(self.api, self.namespace, &self.node.name).await
         } else if next != *slot {
             self.set_slot(&next).await
         } else if slot.age(now.time) >= USUAL_POD_START {
@@ -234,7 +239,7 @@ impl Patcher<'_> {
     }
 
     async fn release(&self) -> Result<()> {
-        probing::delete_pods(self.api, &self.node.name).await?;
+        probing::delete_pods(self.api, self.namespace, &self.node.name).await?;
         let spec = match self.state.is_cordoned_by_us {
             true => json!({"unschedulable": null}),
             false => json!({}),

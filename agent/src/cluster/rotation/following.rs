@@ -24,7 +24,7 @@ pub async fn refresh(
     watched: &Watched,
     discovery: Option<&Discovery>,
 ) -> Result<()> {
-    if watched.is_control_plane || !watched.has_coordinator || !watched.joins_cluster() {
+    if watched.is_control_plane || !watched.is_nodeboot_cluster || !watched.joins_cluster() {
         return Ok(());
     }
     let known = rotation::statement(root, loaded)?;

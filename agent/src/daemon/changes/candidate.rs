@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
-use crate::clients::kubernetes::VersionInfo;
 use crate::config::class::Class;
 use crate::config::daemon::Permission;
 use crate::config::saved::Loaded;
@@ -173,9 +172,6 @@ impl Candidate {
             return Ok(None);
         };
         let (api, _) = api_access::connect(root, watched)?;
-        let about: Option<VersionInfo> = api.get(&["version"]).await?;
-        let about = about.context("the API server tells no version")?;
-        let server = about.git_version.parse().map_err(anyhow::Error::msg)?;
-        Ok(skew::kubelet(new, &server).err())
+        Ok(skew::kubelet(new, &api.version().await?).err())
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::polling::Reading;
 use crate::cluster::rollout::report::{Report, Request};
+use crate::cluster::rollout::standalone::START_A_COORDINATOR;
 use crate::config::NodeConfig;
 use crate::config::daemon::Permission;
 use crate::daemon::shared_status::SharedStatus;
@@ -15,6 +16,9 @@ use crate::node::change::gate::Gate;
 use crate::node::change::identity::MOST_DOCUMENTS;
 use crate::node::change::probes::{self, Baseline, Failure};
 use crate::node::change::state::State;
+
+/// A coordinator answers a request within seconds, if only to say what it waits for.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Shown<'a> {
     pub file: &'a ChangeFile,
@@ -65,6 +69,10 @@ impl Shown<'_> {
                     format!("its place in `daemon.spread`, at {at}"),
                 )
             }
+            Gate::Slot(_) if self.is_unanswered() => (
+                Permission::Slot,
+                format!("a slot: no coordinator has answered; {START_A_COORDINATOR}"),
+            ),
             Gate::Slot(_) => (Permission::Slot, slot()),
             Gate::Held(what) => (Permission::Operator, what.clone()),
         };
@@ -76,6 +84,14 @@ impl Shown<'_> {
             permission,
             waiting_for: setback.unwrap_or(waiting_for),
         })
+    }
+
+    /// The node may not read the coordinator's Lease, so it goes by the silence.
+    fn is_unanswered(&self) -> bool {
+        self.seen.settings.coordinated
+            && self.obstacle.is_none()
+            && *self.seen.slot == SlotView::None
+            && self.seen.elapsed >= ANSWER_TIMEOUT
     }
 
     fn change(&self) -> ChangeStatus {

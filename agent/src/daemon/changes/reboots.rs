@@ -18,7 +18,7 @@ pub fn pending(config: &NodeConfig, has_coordinator: bool, now: SystemTime) -> P
     );
     let permission = match (configured, window) {
         (permission, Some(window)) if window.is_open(now) => permission,
-        // The control plane has a window of its own, or grants no slot for it.
+        // The coordinator has a window of its own, or grants no slot for it.
         (Permission::Slot, None) => Permission::Slot,
         _ => Permission::Operator,
     };

@@ -96,7 +96,7 @@ pub fn certificates(node: &Inspection, findings: &mut Findings) {
     for (path, validity) in node.certificates() {
         let fix = match path.ends_with("ca.crt") {
             true if keys.is_some() && validity.is_some() && !is_operators(&path) => continue,
-            true if node.watched().is_some_and(|it| it.has_coordinator) && keys.is_none() => {
+            true if node.watched().is_some_and(|it| it.is_nodeboot_cluster) && keys.is_none() => {
                 "run `nodeboot doctor` on a control-plane node"
             }
             true => "give the config a CA that is valid, and apply it",

@@ -1,5 +1,6 @@
-//! The Kubernetes objects that the control plane's daemon keeps in the cluster.
+//! The Kubernetes objects that the control plane's daemon keeps in the cluster, and the coordinator's.
 
+pub mod coordinator;
 mod core_dns;
 mod joining;
 mod kube_proxy;

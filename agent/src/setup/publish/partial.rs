@@ -89,7 +89,7 @@ fn stand_in(config: &NodeConfig, kubernetes: &Version) -> Value {
         || cluster.identity
         || config.network.overlay().is_some()
         || config.discovery != Default::default()
-        || config.daemon.disruptive == Some(Permission::Slot);
+        || config.daemon.disruptive == Some(Permission::Slot) && !config.daemon.coordinated;
     let has_cluster =
         needs_discovery || config.runs_kubelet() || config.tuning != Default::default();
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::Step;
+use super::{Settings, Step};
 use crate::cluster::rollout::summary::NodeSummary;
-use crate::config::control_plane::ControlPlane;
 use crate::config::node::LabelValue;
+use crate::config::rollout::Rollout;
 use crate::node::change::gate::SlotKind;
 use crate::node::change::identity::Change;
 use crate::node::change::state::{Proof, Wave};
@@ -22,7 +22,8 @@ const ONE_AT_A_TIME: &str =
 const LARGEST_WAVE: usize = 250;
 
 pub struct Capacity<'a> {
-    plane: &'a ControlPlane,
+    rollout: &'a Rollout,
+    members: usize,
     is_control_plane_busy: bool,
     working_control_plane: usize,
     /// The nodes that have rolled their change back without blaming it, and want another attempt.
@@ -40,24 +41,21 @@ struct Pool<'a> {
     done: Vec<(&'a NodeSummary, &'a Change, Proof)>,
 }
 
-/// A pool that the control plane does not know counts as the default pool.
-fn pool_of<'a>(node: &NodeSummary, plane: &'a ControlPlane) -> Option<&'a LabelValue> {
-    Some(
-        plane
-            .rollout
-            .pools
-            .get_key_value(node.report.pool.as_ref()?)?
-            .0,
-    )
+/// A pool that the policy does not list counts as the default pool.
+fn pool_of<'a>(node: &NodeSummary, rollout: &'a Rollout) -> Option<&'a LabelValue> {
+    Some(rollout.pools.get_key_value(node.report.pool.as_ref()?)?.0)
 }
 
 impl<'a> Capacity<'a> {
-    pub fn of(nodes: &'a [NodeSummary], plane: &'a ControlPlane, time: u64) -> Self {
+    pub fn of(nodes: &'a [NodeSummary], settings: Settings<'a>, time: u64) -> Self {
+        let Settings {
+            rollout, members, ..
+        } = settings;
         let control_plane = || nodes.iter().filter(|node| node.is_control_plane);
         let mut pools = BTreeMap::<_, Pool>::new();
         for worker in nodes.iter().filter(|node| !node.is_control_plane) {
             let (pool, uses_slot) = (
-                pools.entry(pool_of(worker, plane)).or_default(),
+                pools.entry(pool_of(worker, rollout)).or_default(),
                 worker.uses_slot(time),
             );
             // A replaced machine leaves its Node behind.
@@ -75,7 +73,8 @@ impl<'a> Capacity<'a> {
                 .extend(done.map(|(change, proof)| (worker, change, proof)));
         }
         Self {
-            plane,
+            rollout,
+            members,
             is_control_plane_busy: control_plane().any(|node| node.uses_slot(time)),
             working_control_plane: control_plane().filter(|node| node.works()).count(),
             retrying: Vec::from_iter(
@@ -95,7 +94,7 @@ impl<'a> Capacity<'a> {
     pub fn take(&mut self, node: &NodeSummary, kind: SlotKind) -> Result<Wave, Step> {
         let wave = self.next_wave(node, kind)?;
         // If the change is harmful after all, it is to harm the same node again.
-        let group = |it: &NodeSummary| (!it.is_control_plane).then(|| pool_of(it, self.plane));
+        let group = |it: &NodeSummary| (!it.is_control_plane).then(|| pool_of(it, self.rollout));
         let is_ahead = |it: &&&NodeSummary| {
             group(it) == group(node) && it.has_change_of(node) && !it.is_broken_anyway()
         };
@@ -108,7 +107,7 @@ impl<'a> Capacity<'a> {
         }
         if node.is_control_plane {
             self.is_control_plane_busy = true;
-        } else if let Some(pool) = self.pools.get_mut(&pool_of(node, self.plane)) {
+        } else if let Some(pool) = self.pools.get_mut(&pool_of(node, self.rollout)) {
             pool.unavailable += usize::from(node.is_healthy());
             pool.slots += 1;
             pool.has_canary |= wave == Wave::Canary;
@@ -120,12 +119,12 @@ impl<'a> Capacity<'a> {
         if node.is_control_plane {
             // By number, since a replaced machine leaves its Node behind.
             let others = self.working_control_plane - usize::from(node.works());
-            if self.is_control_plane_busy || others + 1 < self.plane.members.len() {
+            if self.is_control_plane_busy || others + 1 < self.members {
                 return Err(Step::Wait(ONE_AT_A_TIME.into()));
             }
             return Ok(Wave::Canary);
         }
-        let (name, rollout) = (pool_of(node, self.plane), &self.plane.rollout);
+        let (name, rollout) = (pool_of(node, self.rollout), self.rollout);
         let share = name.map_or(rollout.max_unavailable, |it| {
             rollout.pools[it].max_unavailable
         });

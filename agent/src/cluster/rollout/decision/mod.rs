@@ -11,15 +11,17 @@ use super::control::Control;
 use super::report::Request;
 use super::slot::{Now, Phase, Record, Slot};
 use super::summary::NodeSummary;
-use crate::config::control_plane::ControlPlane;
+use crate::config::rollout::Rollout;
 use crate::node::change::gate::SlotKind;
 use crate::node::change::probes::ProbeId;
 use crate::node::change::state::{Stage, Wave};
 use capacity::Capacity;
+pub use versions::ForeignControlPlane;
 use versions::Versions;
 
 const NO_WINDOW: &str = "no window for reboots is configured; reboot the node yourself, or add \
-    `controlPlane: {rollout: {window: {start: \"02:00\", length: 4h}}}` to the control plane's config";
+    `controlPlane: {rollout: {window: {start: \"02:00\", length: 4h}}}` to the control plane's config, \
+    or that `window` to the policy of `nodeboot coordinator`";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -40,12 +42,14 @@ pub enum Step {
     Release,
 }
 
-/// Of the control-plane node that coordinates.
+/// Of the process that coordinates.
 #[derive(Clone, Copy)]
 pub struct Settings<'a> {
-    pub plane: &'a ControlPlane,
+    pub rollout: &'a Rollout,
+    /// How many control-plane nodes nodeboot is to run.
+    pub members: usize,
     pub poll_interval: Duration,
-    /// Its Node's name.
+    /// Its Node's name. Empty if it runs on none.
     pub leader: &'a str,
 }
 
@@ -62,7 +66,13 @@ struct Round<'a> {
 }
 
 /// `control` has this round's halts.
-pub fn decide(nodes: &[NodeSummary], control: &Control, settings: Settings, now: Now) -> Vec<Step> {
+pub fn decide(
+    nodes: &[NodeSummary],
+    foreign: Option<&ForeignControlPlane>,
+    control: &Control,
+    settings: Settings,
+    now: Now,
+) -> Vec<Step> {
     let is_recovering = |node: &&NodeSummary| {
         matches!(node.report.stage(), Stage::Recovering | Stage::Retrying)
             && node.uses_slot(now.time)
@@ -72,15 +82,23 @@ pub fn decide(nodes: &[NodeSummary], control: &Control, settings: Settings, now:
         control,
         settings,
         now,
-        versions: Versions::of(nodes),
+        versions: Versions::of(nodes, foreign),
         control_plane: nodes.iter().filter(|node| node.is_control_plane).collect(),
         recovering: nodes.iter().filter(is_recovering).collect(),
     };
-    let mut capacity = Capacity::of(nodes, settings.plane, now.time);
+    let mut capacity = Capacity::of(nodes, settings, now.time);
     let mut steps = vec![Step::Nothing; nodes.len()];
-    // A healthy node has more probes to pass, and so makes the better canary.
+    // A healthy node has more probes to pass, and so makes the better canary. The coordinator
+    // sees a worker that it runs on only from inside, and would be harmed with it.
     let mut turns = Vec::from_iter(nodes.iter().enumerate());
-    turns.sort_by_key(|(_, node)| (!node.is_control_plane, !node.is_healthy()));
+    turns.sort_by_key(|(_, node)| {
+        let is_worker = !node.is_control_plane;
+        (
+            is_worker,
+            !node.is_healthy(),
+            is_worker && node.name == settings.leader,
+        )
+    });
     for (index, node) in turns {
         steps[index] = match (&node.slot, node.waits_for()) {
             (Some(slot), _) => round.with_slot(node, slot),
@@ -106,7 +124,7 @@ impl Round<'_> {
         capacity: &mut Capacity,
     ) -> Result<Wave, Step> {
         self.check_stops(node, request)?;
-        let window = self.settings.plane.rollout.window.as_ref();
+        let window = self.settings.rollout.window.as_ref();
         let now = UNIX_EPOCH + Duration::from_secs(self.now.time);
         if kind == SlotKind::Drained && window.is_some_and(|window| !window.is_open(now)) {
             return Err(Step::Defer("the maintenance window is closed".into()));
@@ -127,7 +145,7 @@ impl Round<'_> {
     }
 
     fn lacks_window(&self, request: &Request) -> bool {
-        request.needs_window && self.settings.plane.rollout.window.is_none()
+        request.needs_window && self.settings.rollout.window.is_none()
     }
 
     fn is_behind_control_plane(&self, node: &NodeSummary) -> bool {

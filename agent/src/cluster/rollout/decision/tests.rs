@@ -19,7 +19,9 @@ const FIX: u8 = 2;
 
 struct Cluster {
     nodes: Vec<NodeSummary>,
-    plane: ControlPlane,
+    rollout: Rollout,
+    foreign: Option<ForeignControlPlane>,
+    leader: &'static str,
     control: Control,
 }
 
@@ -46,8 +48,9 @@ impl Cluster {
         };
         Self {
             nodes: (0..3 + workers).map(node).collect(),
-            plane: serde_json::from_value(json!({"members": ["a", "b", "c"], "rollout": rollout}))
-                .unwrap(),
+            rollout: serde_json::from_value(rollout).unwrap(),
+            foreign: None,
+            leader: "n1",
             control: Control::default(),
         }
     }
@@ -90,11 +93,18 @@ impl Cluster {
     fn steps(&mut self) -> Vec<Step> {
         self.control = self.control.updated(&self.nodes, NOW.time);
         let settings = Settings {
-            plane: &self.plane,
+            rollout: &self.rollout,
+            members: 3,
             poll_interval: Duration::from_secs(60),
-            leader: "n1",
+            leader: self.leader,
         };
-        decide(&self.nodes, &self.control, settings, NOW)
+        decide(
+            &self.nodes,
+            self.foreign.as_ref(),
+            &self.control,
+            settings,
+            NOW,
+        )
     }
 
     /// The nodes that get a slot in the next round.
@@ -300,10 +310,11 @@ fn a_reboot_needs_a_window_and_holds_nobody_up_without_one() {
         .needs_window = true;
     assert_eq!(cluster.steps()[2], Step::Defer(NO_WINDOW.into()));
     assert_eq!(cluster.going(), [3]);
-    cluster.plane = Cluster::new(0, json!({"window": {"start": "23:30", "length": "1h"}})).plane;
+    cluster.rollout =
+        Cluster::new(0, json!({"window": {"start": "23:30", "length": "1h"}})).rollout;
     assert_eq!(cluster.going(), [2]);
     cluster.start(2);
-    cluster.plane.rollout.window = None;
+    cluster.rollout.window = None;
     assert_eq!(cluster.steps()[2], Step::Release);
 }
 

@@ -300,11 +300,12 @@ impl World {
         let seen = distorted.as_ref().unwrap_or(&self.api);
         self.control = self.control.updated(seen, now.time);
         let settings = Settings {
-            plane: &self.plane,
+            rollout: &self.plane.rollout,
+            members: self.plane.members.len(),
             poll_interval: Duration::from_secs(2 * TICK),
             leader: "0",
         };
-        let steps = decide(seen, &self.control, settings, now);
+        let steps = decide(seen, None, &self.control, settings, now);
         self.is_quiet = true;
         for (index, step) in steps.into_iter().enumerate().take(self.nodes.len()) {
             if matches!(step, Step::Nothing | Step::Wait(_) | Step::Defer(_)) {
