@@ -606,3 +606,29 @@ fn no_kind_of_secret_becomes_readable_to_every_user_unasked() {
         assert_eq!([mode(&node, TO), mode(&node, PREVIOUS)], [0o644, 0o640]);
     }
 }
+
+#[test]
+fn nodes_with_a_runtime_of_their_own_can_be_given_only_kubelet_or_its_settings() {
+    let (node, mirror) = (laptop(), mirror());
+    let settings = "kubelet: {config: {maxPods: 50}}\n";
+    publish(&node, settings, "").exits(0);
+    assert!(!read(&node, TO).contains("assets"));
+
+    let versions = |rest: &str| {
+        let url = mirror.url("");
+        format!("versions: {{kubernetes: 1.34.3, mirrors: ['{url}']{rest}}}\n")
+    };
+    let alone = versions(", containerd: none, runc: none, cni: none, crictl: none");
+    for config in [alone.clone(), alone + settings] {
+        publish(&node, &config, "")
+            .exits(0)
+            .never_says("the defaults");
+        let published = read(&node, TO);
+        assert_eq!(published.matches("name: ").count(), 1, "{published}");
+        assert!(published.contains("name: kubelet"));
+    }
+    let warning = "containerd 2.0.11, runc 1.4.3";
+    publish(&node, &versions(""), "").exits(0).says(warning);
+    let again = publish(&node, &(versions("") + settings), "");
+    again.exits(0).never_says(warning);
+}

@@ -6,6 +6,7 @@ use super::below::Below;
 use super::published::Published;
 use crate::assets::lock;
 use crate::config::saved::Loaded;
+use crate::config::versions::Program;
 use crate::config::{self, Document, NodeConfig, Problems, stream};
 use crate::net::Deadline;
 use crate::node::Machine;
@@ -42,6 +43,24 @@ pub fn dropped_arches(current: &NodeConfig, next: &NodeConfig) -> Vec<String> {
     Vec::from_iter(dropped.map(|arch| {
         format!("the lock no longer covers {arch}, so such nodes refuse this config; see --arch")
     }))
+}
+
+/// A warning for the programs that `next` newly locks without naming them, if it is for nodes that
+/// have joined by a config of their own, and so have those programs already.
+pub fn unnamed_programs(current: Option<&NodeConfig>, next: &NodeConfig) -> Option<String> {
+    let is_new = |(program, _): &(Program, _)| {
+        let has = |config: &NodeConfig| config.asset(program.asset()).is_some();
+        next.versions.wanted(*program).is_none() && has(next) && !current.is_some_and(has)
+    };
+    let new = lock::wanted(next).into_iter().filter(is_new);
+    let new = Vec::from_iter(new.map(|(program, version)| format!("{} {version}", program.key())));
+    (!new.is_empty() && next.cluster == Default::default()).then(|| {
+        format!(
+            "the lock also has the defaults {}, which replace the nodes' own; to leave a program as \
+             it is, set it to `none` in `versions`",
+            new.join(", ")
+        )
+    })
 }
 
 impl Draft {

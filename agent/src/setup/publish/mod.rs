@@ -140,6 +140,8 @@ pub async fn prepare(
     let body = draft
         .locked(machine, (below, &published), locking, deadline)
         .await?;
+    let next = below.merged(&body)?;
+    warnings.extend(document::unnamed_programs(published.config.as_ref(), &next));
 
     let previous = Previous::read(&kept, destination.key.as_ref()).unwrap_or_else(|cause| {
         let to = &destination.target;

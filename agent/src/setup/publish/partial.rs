@@ -11,7 +11,7 @@ use super::document::named;
 use crate::assets::lock;
 use crate::config::daemon::Permission;
 use crate::config::saved::Loaded;
-use crate::config::versions::{Program, defaults};
+use crate::config::versions::{Program, Wanted, defaults};
 use crate::config::{self, Document, NodeConfig, Problems};
 use crate::node::{Machine, validation};
 use crate::setup::configs::WORKER_TOKEN;
@@ -39,7 +39,16 @@ pub fn check(machine: &Machine, files: &[Document]) -> Result<Vec<String>, Probl
     let mut first_problems = None;
     for kubernetes in releases(&config) {
         let own = named(STAND_IN, &stand_in(&config, &kubernetes).to_string());
-        match check([&[own], files].concat(), unsupplied) {
+        let mut all = [&[own], files].concat();
+        // The nodes keep a containerd of their own, whose version decides the format of its config.
+        if config.versions.wanted(Program::Containerd) == Some(&Wanted::None)
+            && config.asset(Program::Containerd.asset()).is_none()
+            && config.containerd.binary.is_none()
+        {
+            let kept = json!({"versions": {"containerd": defaults::containerd(&kubernetes)}});
+            all.push(named(STAND_IN, &kept.to_string()));
+        }
+        match check(all, unsupplied) {
             Ok(mut warnings) => {
                 warnings.retain(|warning| !warning.starts_with(STAND_IN));
                 let keys = BTreeSet::from_iter(alone.iter().map(|it| format!("`{}`", it.path)));
