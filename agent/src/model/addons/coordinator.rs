@@ -83,12 +83,13 @@ fn rules() -> [(&'static str, Value); 3] {
 
 fn deployment(image: &str, policy: Option<&str>) -> Value {
     let labels = json!({"app.kubernetes.io/name": NAME});
+    let node = json!({"apiVersion": "v1", "fieldPath": "spec.nodeName"});
     let mut container = json!({
         "name": "coordinator",
         "image": image,
         "imagePullPolicy": "IfNotPresent",
         "args": ["coordinator"],
-        "env": [{"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "env": [{"name": NODE_VARIABLE, "valueFrom": {"fieldRef": node}}],
         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
         "securityContext": {
             "runAsNonRoot": true,
