@@ -11,6 +11,7 @@ mod cluster_file;
 mod config_forms;
 mod config_locations;
 mod control_plane;
+mod coordinator;
 mod destructive_steps;
 mod disruptions;
 mod downloads;

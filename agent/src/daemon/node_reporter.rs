@@ -309,6 +309,26 @@ async fn post(api: &Kubernetes, node: &Node, event: &Event) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::node::change::state::Stage;
+
+    #[test]
+    fn without_a_coordinator_a_node_reports_only_to_finish_a_change_that_it_has_reported() {
+        let reported = json!({"metadata": {"annotations": {REPORT: "{}"}}});
+        let reported = serde_json::from_value(reported).unwrap();
+        let reports = |has_coordinator, stage, node: &Node| {
+            let mut report = Report::default();
+            report.progress.get_or_insert_default().stage = stage;
+            let watched = Watched {
+                has_coordinator,
+                ..Watched::default()
+            };
+            is_wanted(&report, &watched, node)
+        };
+        assert!(reports(true, Stage::Idle, &Node::default()));
+        assert!(reports(false, Stage::Verifying, &reported));
+        assert!(!reports(false, Stage::Done, &reported));
+        assert!(!reports(false, Stage::Verifying, &Node::default()));
+    }
 
     #[test]
     fn the_condition_is_written_only_when_it_changes_and_keeps_its_time_of_transition() {

@@ -274,6 +274,20 @@ mod tests {
     }
 
     #[test]
+    fn it_does_not_wait_for_an_absent_coordinator() {
+        for (lacks_coordinator, end) in [(false, None), (true, Some(End::Pending))] {
+            let mut fleet = fleet(&[json!({"documents": [NEW], "stage": "waiting"})]);
+            let report = &mut fleet.nodes[0].summary.as_mut().unwrap().report;
+            report.request = serde_json::from_value(json!({"id": "a"})).unwrap();
+            fleet.lacks_coordinator = lacks_coordinator;
+            let (revision, replaced) = (NEW.parse().unwrap(), None);
+            let mut follower = Follower::new(Goal::Location { revision, replaced });
+            follower.observe(&fleet, Duration::ZERO);
+            assert_eq!(follower.observe(&fleet, POLL_TIMEOUT).end, end);
+        }
+    }
+
+    #[test]
     fn only_a_failure_of_this_revision_fails_it() {
         let rejected = |added| {
             let change = json!({"id": OLD, "added": [added], "kept": [], "removed": []});

@@ -378,3 +378,46 @@ fn a_probe_is_skipped_only_when_one_leader_has_seen_it_fail_for_a_minute() {
         assert_eq!(slot.phase, phase, "{seconds}");
     }
 }
+
+#[test]
+fn workers_wait_for_every_api_server_of_a_foreign_control_plane() {
+    // Of a worker that has 1.33. Each control-plane Node has a kubelet's minor release and a status.
+    let may_go = |wanted, server, nodes: &[(u64, &str)]| {
+        let mut foreign = ForeignControlPlane::new(Version::new(1, server, 0));
+        for (minor, ready) in nodes {
+            let node = json!({
+                "metadata": {"labels": {crate::model::control_plane::ROLE: ""}},
+                "status": {
+                    "conditions": [{"type": "Ready", "status": ready}],
+                    "nodeInfo": {"kubeletVersion": format!("v1.{minor}.1")},
+                },
+            });
+            foreign.observe(&serde_json::from_value(node).unwrap());
+        }
+        let mut cluster = Cluster::new(1, json!({}));
+        cluster.nodes.drain(..3);
+        cluster.foreign = Some(foreign);
+        cluster.ask([0], Drained, FIX, wanted);
+        cluster.going() == [0]
+    };
+    assert!(!may_go(34, 33, &[]) && may_go(34, 34, &[]));
+    assert!(may_go(34, 34, &[(33, "True")]));
+    assert!(!may_go(34, 34, &[(34, "True"), (33, "False")]));
+    assert!(may_go(
+        34,
+        34,
+        &[(34, "True"), (34, "True"), (33, "Unknown")]
+    ));
+    // It keeps its minor release, so it makes nothing worse.
+    assert!(may_go(33, 34, &[(32, "True"), (32, "True")]));
+}
+
+#[test]
+fn the_worker_that_the_coordinator_runs_on_is_not_the_canary() {
+    let mut cluster = Cluster::new(2, json!({}));
+    cluster.ask([3, 4], Drained, FIX, 33);
+    assert_eq!(cluster.going(), [3]);
+    cluster.leader = "n3";
+    assert_eq!(cluster.going(), [4]);
+    assert_eq!(cluster.waves(), [1, 1]);
+}
