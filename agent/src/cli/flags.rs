@@ -33,7 +33,7 @@ pub struct Globals {
     #[arg(long, global = true, value_name = "DIR")]
     root: Option<PathBuf>,
     /// Where facts come from [default: auto, or none with --root]
-    #[arg(long, global = true, value_parser = cloud_choice())]
+    #[arg(long, global = true, value_parser = cloud_choice(), env = "NODEBOOT_CLOUD")]
     cloud: Option<CloudChoice>,
     /// Override discovered facts with those in FILE
     #[arg(long, global = true, value_name = "FILE")]

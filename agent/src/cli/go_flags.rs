@@ -1,4 +1,4 @@
-//! nodeup's command line, which is in Go's syntax, rewritten as that of `nodeboot nodeup`.
+//! The command lines of nodeup and kubeadm, which are in Go's syntax, rewritten as nodeboot's.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -8,6 +8,7 @@ use clap::Parser;
 use super::{Cli, Command};
 
 pub const NODEUP: &str = "nodeup";
+const KUBEADM: &str = "kubeadm";
 
 /// Flags that take no value, unless it follows an `=`.
 const SWITCHES: [&str; 5] = ["dryrun", "install-systemd-unit", "json", "quiet", "verbose"];
@@ -17,11 +18,18 @@ const LOG_SWITCHES: &str = "add_dir_header alsologtostderr legacy_stderr_thresho
 const LOG_SETTINGS: &str = "alsologtostderrthreshold log_backtrace_at log_dir log_file \
                             log_file_max_size stderrthreshold vmodule";
 
-/// The process's arguments, changed only if it is to be nodeup.
+/// The process's arguments, changed only if it is to be one of those programs.
 pub fn rewritten(mut words: Vec<OsString>) -> Vec<OsString> {
     let program = words.first().and_then(|it| Path::new(it).file_name());
-    if program.is_some_and(|name| name == NODEUP) {
-        words.insert(1, NODEUP.into());
+    if let Some(name) = [NODEUP, KUBEADM]
+        .into_iter()
+        .find(|it| program == Some(it.as_ref()))
+    {
+        words.insert(1, name.into());
+    }
+    if let Some(start) = words.iter().position(|word| word == KUBEADM) {
+        let rest = words.split_off(start + 1);
+        words.extend(without_log_level(rest));
     }
     let is_command = |end: &usize| {
         words[*end] == NODEUP
@@ -65,6 +73,24 @@ fn in_our_syntax(words: Vec<OsString>) -> Vec<OsString> {
             }
             ours.extend((!is_in(LOG_SETTINGS)).then_some(rewritten));
         }
+    }
+    ours
+}
+
+/// kubeadm takes klog's level anywhere on its line. Without a level, `-v` is nodeboot's own flag.
+fn without_log_level(words: Vec<OsString>) -> Vec<OsString> {
+    let is_level = |text: &str| text.parse::<u32>().is_ok();
+    let (mut words, mut ours) = (words.into_iter().peekable(), Vec::new());
+    while let Some(word) = words.next() {
+        let text = word.to_str().unwrap_or_default();
+        let is_dropped = match text.strip_prefix("--v").or(text.strip_prefix("-v")) {
+            Some("") => words
+                .next_if(|it| it.to_str().is_some_and(is_level))
+                .is_some(),
+            Some(rest) => is_level(rest.trim_start_matches('=')),
+            None => false,
+        };
+        ours.extend((!is_dropped).then_some(word));
     }
     ours
 }

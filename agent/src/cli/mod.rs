@@ -1,5 +1,6 @@
 //! The command line: each command parses its flags, calls the library and prints.
 
+mod adopt;
 mod apply;
 mod bake;
 mod bundle;
@@ -13,6 +14,7 @@ mod flags;
 pub mod go_flags;
 mod init;
 mod install;
+mod kubeadm;
 mod kubeconfig_flag;
 mod node_commands;
 mod nodeup;
@@ -64,6 +66,11 @@ enum Command {
     Up(crate::delivery::up::Args),
     /// Make this machine a node of a cluster that up made
     Join(crate::delivery::join::Args),
+    /// Take over a running worker that kubeadm made, or hand it back
+    Adopt(adopt::Args),
+    /// Stand in for `kubeadm join` on a worker
+    #[command(subcommand)]
+    Kubeadm(kubeadm::Command),
     /// Create, change, back up and restore a whole cluster from one file, over SSH
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -195,6 +202,8 @@ async fn run(globals: &Globals, command: Command) -> Result<Exit> {
     match command {
         Command::Up(args) => up::up(globals, &args).await,
         Command::Join(args) => up::join(globals, &args).await,
+        Command::Adopt(args) => adopt::run(globals, args).await,
+        Command::Kubeadm(command) => kubeadm::run(globals, command).await,
         Command::Cluster(command) => cluster::run(globals, command).await,
         Command::Remote => cluster::remote(globals).await,
         Command::Pack(args) => pack::pack(globals, &args).await,

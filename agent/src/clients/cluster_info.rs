@@ -1,6 +1,6 @@
 //! The CA that a cluster publishes for nodes that do not trust it yet, as kubeadm's clusters do.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::kubernetes::{ConfigMap, Kubernetes};
@@ -17,6 +17,17 @@ const SIZE_LIMIT: usize = 1 << 20;
 
 /// The published CA bundle. It is not trusted until the caller has checked a pin.
 pub async fn untrusted_authority(server: &HttpUrl, deadline: Deadline) -> Result<String> {
+    let authority =
+        |info: ConfigMap| Ok(authority_in(&info).context("its cluster-info holds no CA")?);
+    read_untrusted(server, deadline, authority).await
+}
+
+/// Asks a server that nothing vouches for yet, until `take` has what it needs of the answer.
+pub async fn read_untrusted<T>(
+    server: &HttpUrl,
+    deadline: Deadline,
+    take: impl Fn(ConfigMap) -> Result<T, Fault>,
+) -> Result<T> {
     let client = http::direct(tls::unauthenticated()).build()?;
     let server = server.trimmed();
     let what = format!("asking {server} for the cluster's CA");
@@ -31,7 +42,7 @@ pub async fn untrusted_authority(server: &HttpUrl, deadline: Deadline) -> Result
         })?;
         let body = Body::response(response, http::IDLE)?;
         let body = body.collect(SIZE_LIMIT).await?;
-        authority_in(&body).ok_or_else(|| Fault::permanent(anyhow!("its cluster-info holds no CA")))
+        take(serde_json::from_slice(&body).unwrap_or_default())
     };
     retry(&what, deadline, attempt).await.context(what)
 }
@@ -59,15 +70,14 @@ pub fn statement(info: &ConfigMap) -> Option<SignedStatement> {
     serde_json::from_str(info.get(TRUST_KEY)?).ok()
 }
 
-fn authority_in(config_map: &[u8]) -> Option<String> {
-    let config_map: ConfigMap = serde_json::from_slice(config_map).ok()?;
+fn authority_in(config_map: &ConfigMap) -> Option<String> {
     let document = Document {
         name: "cluster-info".into(),
         bytes: config_map.get("kubeconfig")?.into(),
     };
     let (parsed, _) = config::read::<Value>(vec![document], |_, _| ()).ok()?;
     // A pin may be from before a rotation.
-    let earlier = statement(&config_map).and_then(|it| it.unverified().ok());
+    let earlier = statement(config_map).and_then(|it| it.unverified().ok());
     let earlier = earlier.into_iter().flat_map(|it| it.cross_certificates);
     Some(kubeconfig::authority_of(&parsed)? + &String::from_iter(earlier.map(|it| it.issuer)))
 }

@@ -25,16 +25,17 @@ pub enum Credential {
 impl Access {
     /// The cluster and the user of the current context.
     pub fn read(root: &Root, path: &str) -> Result<Self> {
-        let read = |path: &Path| {
-            (root.read(path)?).with_context(|| format!("there is no {}", path.display()))
-        };
-        let documents =
-            yaml::documents(read(path.as_ref())?).map_err(|_| anyhow!("{path} is not YAML"))?;
+        Self::of(root, path, read(root, path.as_ref())?)
+    }
+
+    /// The same for the `bytes` that were read at `path`.
+    pub fn of(root: &Root, path: &str, bytes: Vec<u8>) -> Result<Self> {
+        let documents = yaml::documents(bytes).map_err(|_| anyhow!("{path} is not YAML"))?;
         let (_, file) = (documents.first()).with_context(|| format!("{path} is empty"))?;
         let Current { cluster, user } = Current::of(file).with_context(|| path.to_owned())?;
 
         // A relative path starts at the kubeconfig's directory.
-        let named = |name: &str| read(&Path::new(path).with_file_name("").join(name));
+        let named = |name: &str| read(root, &Path::new(path).with_file_name("").join(name));
         let material = |data: Option<String>, file: Option<String>| match (data, file) {
             (None, Some(file)) => anyhow::Ok(text_lossy(&named(&file)?).into_owned()),
             (data, _) => Ok(data.unwrap_or_default()),
@@ -55,6 +56,10 @@ impl Access {
             },
         })
     }
+}
+
+fn read(root: &Root, path: &Path) -> Result<Vec<u8>> {
+    (root.read(path)?).with_context(|| format!("there is no {}", path.display()))
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 //! a `NodeConfig` and a profile.
 
 pub mod kops;
+pub mod kubeadm;
 
 use std::any::Any;
 use std::sync::Arc;

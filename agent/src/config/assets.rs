@@ -63,6 +63,16 @@ downloaded! {
     }
 }
 
+impl Asset {
+    /// Whether it comes from a file on the node, on any architecture.
+    pub fn is_local(&self) -> bool {
+        let PerArch::Short(urls) = &self.urls else {
+            return false;
+        };
+        urls.iter().all(|url| url.0.is_local())
+    }
+}
+
 /// An image for containerd: from an OCI or Docker archive, or else pulled by the digest in its name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -22,6 +22,9 @@ pub struct Containerd {
     pub snapshotter: Option<ShortOrLong<Name, RemoteSnapshotter>>,
     /// Laid over the generated config: a map, or TOML text.
     pub config: Option<ShortOrLong<String, Fragment>>,
+    /// The whole of `config.toml`, in place of the generated one. An empty text takes it back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub whole_config: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -125,18 +128,29 @@ pub fn unused_settings(registries: &[Registry]) -> Vec<(Vec<Step>, &'static str)
 }
 
 impl Containerd {
+    pub fn whole_config(&self) -> Option<&str> {
+        self.whole_config.as_deref().filter(|text| !text.is_empty())
+    }
+
+    /// The key that has the operator's settings.
+    pub fn settings_key(&self) -> &'static str {
+        self.whole_config().map_or("config", |_| "wholeConfig")
+    }
+
     /// The operator's settings, in whichever form they were written.
     pub fn fragment(&self) -> Result<Fragment, String> {
-        match &self.config {
-            None => Ok(Fragment::new()),
-            Some(ShortOrLong::Long(fragment)) => Ok(fragment.clone()),
-            // The parser's own display would quote the line, which may hold a password.
-            Some(ShortOrLong::Short(text)) => toml::from_str(text).map_err(|cause| {
-                let before = cause.span().and_then(|span| text.get(..span.start));
-                let line = before.unwrap_or_default().matches('\n').count() + 1;
-                format!("not valid TOML on its line {line}: {}", cause.message())
-            }),
-        }
+        let text = match (self.whole_config(), &self.config) {
+            (Some(text), _) => text,
+            (None, Some(ShortOrLong::Short(text))) => text,
+            (None, Some(ShortOrLong::Long(fragment))) => return Ok(fragment.clone()),
+            (None, None) => "",
+        };
+        // The parser's own display would quote the line, which may hold a password.
+        toml::from_str(text).map_err(|cause| {
+            let before = cause.span().and_then(|span| text.get(..span.start));
+            let line = before.unwrap_or_default().matches('\n').count() + 1;
+            format!("not valid TOML on its line {line}: {}", cause.message())
+        })
     }
 
     pub fn remote_snapshotter(&self) -> Option<&RemoteSnapshotter> {
@@ -158,7 +172,7 @@ impl Containerd {
 
     pub(super) fn check(&self, findings: &mut Findings) {
         if let Err(message) = self.fragment() {
-            findings.add(at!["containerd", "config"], message);
+            findings.add(at!["containerd", self.settings_key()], message);
         }
         for (index, registry) in self.registries.iter().enumerate() {
             if (registry.mirrors.iter()).any(|mirror| mirror.0.password().is_some()) {

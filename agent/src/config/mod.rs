@@ -10,6 +10,7 @@ pub mod components;
 pub mod containerd;
 pub mod control_plane;
 pub mod daemon;
+pub mod defaults;
 pub mod discovery;
 pub mod disks;
 pub mod etcd;
@@ -98,6 +99,7 @@ pub struct NodeConfig {
     pub daemon: daemon::Daemon,
     /// `cis` adds those settings of the CIS Kubernetes Benchmark that can break a workload.
     pub hardening: hardening::Hardening,
+    pub defaults: defaults::Defaults,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

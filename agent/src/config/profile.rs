@@ -15,7 +15,7 @@ use crate::types::{AbsolutePath, Name, UnitName};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Profile {
-    pub defaults: Defaults,
+    pub settings: Settings,
     pub layout: Layout,
     pub runtime: Runtime,
     pub containerd_flags: Vec<String>,
@@ -47,40 +47,14 @@ pub struct Profile {
     pub secrets: Vec<String>,
 }
 
-/// Which of nodeboot's defaults are on. A node that must match the others of an existing cluster
-/// goes without them.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Defaults {
-    /// kubelet's settings are checked, and laid over generated ones. Otherwise they are all it gets.
-    pub kubelet: bool,
-    /// containerd's settings are checked, and laid over generated ones. Otherwise containerd's own
-    /// defaults stand, apart from systemd's cgroups.
-    pub containerd: bool,
-    /// Swap is off, and the kernel gets the modules and sysctls that Kubernetes needs.
-    pub kernel: bool,
-    /// The host's firewall, packet filter and network managers are set up for pods, and pods are
-    /// kept from the metadata service.
-    pub network: bool,
-    /// kubelet does not start while the instance is in a warm pool.
-    pub warm_pool: bool,
-}
-
-impl Defaults {
-    pub const fn all(on: bool) -> Self {
-        Self {
-            kubelet: on,
-            containerd: on,
-            kernel: on,
-            network: on,
-            warm_pool: on,
-        }
-    }
-}
-
-impl Default for Defaults {
-    fn default() -> Self {
-        Self::all(true)
-    }
+/// What becomes of the settings for kubelet and containerd.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Settings {
+    #[default]
+    Checked,
+    /// Another tool's nodes run with them already. containerd's own defaults stand, apart from
+    /// systemd's cgroups.
+    AsGiven,
 }
 
 /// Where generated files go.
@@ -118,13 +92,11 @@ pub struct FlagsFile {
     pub variable: &'static str,
 }
 
-/// Where containerd's config comes from.
-#[derive(Clone, Default, PartialEq)]
+/// Who sets containerd up.
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Runtime {
     #[default]
-    Generated,
-    /// This is the whole of its config file.
-    Verbatim(String),
+    Managed,
     /// The machine's image brings containerd, configured and running.
     Preinstalled,
 }

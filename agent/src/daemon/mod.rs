@@ -93,7 +93,7 @@ pub async fn run(machine: Machine) -> Result<()> {
             service_restarts::run(root, interval, etcd_member, status, rendered, converge),
             reissue::run(root, loaded, status, rendered),
             certificate_reload::run(root, config, rendered),
-            spot_and_warm_pool::run(machine, status, rendered, converge),
+            spot_and_warm_pool::run(machine, config.defaults, status, rendered, converge),
             node_reporter::run(root, config, status, rendered, &own_node_sender),
             overlay::run(root, config, addresses, rendered),
             etcd_events::run(etcd_member, status),

@@ -15,6 +15,7 @@ use super::status::Reason;
 use crate::clients::kubernetes::unless;
 use crate::cloud::{self, aws};
 use crate::cluster::rollout::drain;
+use crate::config::defaults::Defaults;
 use crate::host::Root;
 use crate::logging::notice::Notice;
 use crate::net::retry::Fault;
@@ -30,13 +31,14 @@ const RETURN_GRACE: Duration = Duration::from_secs(120);
 
 pub async fn run(
     machine: &Machine,
+    defaults: Defaults,
     status: &SharedStatus,
     rendered: &LastRendered,
     converge: &Notify,
 ) {
     // The first rendering asks the cloud about the instance.
     rendered.watched().await;
-    let instance = machine.instance.known().await;
+    let instance = machine.instance.known().await.filter(|_| defaults.cloud);
     status.update(|status| status.standby = instance.as_ref().is_some_and(|i| i.standby));
     let Some(instance) = instance else { return };
     let warm_pool = async {

@@ -109,6 +109,21 @@ fn own_dir() -> &'static Path {
     fs::parent(OWN_CONFIG.path.as_ref())
 }
 
+/// The documents that the config directory would have with `own`, which is named by its path there.
+pub fn config_dir_with(root: &Root, own: Document) -> Result<Vec<Document>> {
+    let mut documents = Vec::new();
+    for name in root.list(own_dir())? {
+        let path = own_dir().join(&name).display().to_string();
+        if loading::is_config_name(&name) && path != own.name {
+            let bytes = root.read(&path)?.unwrap_or_default();
+            documents.push(Document { name: path, bytes });
+        }
+    }
+    let place = documents.partition_point(|it| it.name < own.name);
+    documents.insert(place, own);
+    Ok(documents)
+}
+
 impl NodeFiles {
     fn own_text(&self) -> String {
         yaml::to_string(&with_header(&self.own))
@@ -121,20 +136,7 @@ impl NodeFiles {
             .layers
             .iter()
             .map(|(layer, text)| named(&format!("cluster:{layer}"), text));
-        let mut local =
-            BTreeMap::from([(OWN_CONFIG.path.to_owned(), self.own_text().into_bytes())]);
-        for name in root
-            .list(own_dir())?
-            .iter()
-            .filter(|name| loading::is_config_name(name))
-        {
-            let path = own_dir().join(name).display().to_string();
-            let bytes = root.read(&path)?.unwrap_or_default();
-            local.entry(path).or_insert(bytes);
-        }
-        let local = local
-            .into_iter()
-            .map(|(name, bytes)| Document { name, bytes });
+        let local = config_dir_with(root, named(OWN_CONFIG.path, &self.own_text()))?;
         let mut loaded = Loaded::parse(layers.chain(local).collect())?;
         for reference in loaded.config.references() {
             if let Some(text) = self.private.get(&reference.0.to_string()) {

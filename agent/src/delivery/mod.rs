@@ -1,11 +1,14 @@
 //! How nodeboot and a config get onto a machine: user data, the boot units, and baked images.
 
+pub mod adopt;
 pub mod bake;
 pub mod first_node;
 pub mod first_run;
 mod image_secrets;
 pub mod install;
 pub mod join;
+pub mod kubeadm_config;
+pub mod kubeadm_join;
 mod new_member;
 pub mod parts;
 mod preflight;

@@ -34,6 +34,7 @@ mod raid;
 pub mod reset_cleanup;
 mod root;
 pub mod rpm;
+pub mod running_service;
 pub mod saved;
 pub mod space;
 mod sshd;

@@ -69,6 +69,18 @@ pub fn remove_credentials(root: &Root) -> Result<()> {
     Ok(())
 }
 
+/// Removes a config that nodeboot wrote, and the two directories above it if they are empty then.
+pub fn remove_config(root: &Root, path: &str) -> Result<()> {
+    let real = root.locate(path)?;
+    fs::sweep(fs::parent(&real))?;
+    fs::remove(&real)?;
+    fs::flush_dir(fs::parent(&real))?;
+    for dir in real.ancestors().skip(1).take(2) {
+        fs::remove_if_empty(dir);
+    }
+    Ok(())
+}
+
 /// Removes the backups of the control plane's own key files, and no other backup.
 pub fn remove_kept_keys(root: &Root) -> Result<()> {
     let kept = root.follow(KEPT.path)?;

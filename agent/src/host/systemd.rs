@@ -1,7 +1,7 @@
 //! systemd over D-Bus.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::StreamExt;
@@ -18,6 +18,7 @@ const SERVICE: &str = "org.freedesktop.systemd1";
 const MANAGER_PATH: &str = "/org/freedesktop/systemd1";
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 const UNIT: &str = "org.freedesktop.systemd1.Unit";
+const SERVICE_UNIT: &str = "org.freedesktop.systemd1.Service";
 const PROPERTIES: &str = "org.freedesktop.DBus.Properties";
 const LOGIND: &str = "org.freedesktop.login1";
 const SHUTTING_DOWN: &str = "org.freedesktop.login1.OperationInProgress";
@@ -80,6 +81,16 @@ pub struct UnitStatus {
     pub completed: bool,
     /// systemd reports it as started without waiting for a sign that it is ready.
     pub starts_blindly: bool,
+}
+
+/// A service that has a main process.
+pub struct Service {
+    pub pid: u32,
+    pub started: SystemTime,
+    pub kill_mode: String,
+    pub file: String,
+    pub dropins: Vec<String>,
+    pub needs_reload: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -148,7 +159,7 @@ impl Systemd {
         let properties = self.properties(&path).await?;
         let service_type = match unit.ends_with(".service") {
             true => {
-                let property = ("org.freedesktop.systemd1.Service", "Type");
+                let property = (SERVICE_UNIT, "Type");
                 let reply = self.call(&path, PROPERTIES, "Get", &property).await?;
                 String::try_from(reply.body().deserialize::<OwnedVariant>()?)?
             }
@@ -229,6 +240,24 @@ impl Systemd {
         }
         let dropins = properties.get::<Vec<String>>("DropInPaths")?;
         Ok(dropins.into_iter().chain([text("FragmentPath")?]).collect())
+    }
+
+    /// `None` unless it runs.
+    pub async fn service(&self, name: &str) -> Result<Option<Service>> {
+        let path = self.path_of(name).await?;
+        let (unit, service) = (
+            self.properties(&path).await?,
+            self.properties_of(&path, SERVICE_UNIT).await?,
+        );
+        let found = Service {
+            pid: service.get("MainPID")?,
+            started: UNIX_EPOCH + Duration::from_micros(service.get("ExecMainStartTimestamp")?),
+            kill_mode: service.get("KillMode")?,
+            file: unit.get("FragmentPath")?,
+            dropins: unit.get("DropInPaths")?,
+            needs_reload: unit.get("NeedDaemonReload")?,
+        };
+        Ok((found.pid != 0).then_some(found))
     }
 
     /// When the unit last began to start, and when it was up, in the time since the kernel started.
@@ -352,7 +381,11 @@ impl Systemd {
     }
 
     async fn properties(&self, unit: &str) -> Result<Properties> {
-        let reply = self.call(unit, PROPERTIES, "GetAll", &UNIT).await?;
+        self.properties_of(unit, UNIT).await
+    }
+
+    async fn properties_of(&self, unit: &str, interface: &str) -> Result<Properties> {
+        let reply = self.call(unit, PROPERTIES, "GetAll", &interface).await?;
         Ok(Properties(reply.body().deserialize()?))
     }
 

@@ -46,7 +46,10 @@ fn version_problem(config: &NodeConfig, program: Program) -> Option<String> {
         (Some(Wanted::Version(wanted)), Some(locked)) if wanted != locked => Some(format!(
             "is {wanted}, but the hashes are for {locked}; {LOCK}"
         )),
-        (Some(Wanted::None), Some(_)) => Some(format!("is none, but it is still locked; {LOCK}")),
+        // `lock` writes no path, so such an asset is no leftover of an earlier lock.
+        (Some(Wanted::None), Some(_)) if !asset.is_some_and(|it| it.is_local()) => {
+            Some(format!("is none, but it is still locked; {LOCK}"))
+        }
         (Some(Wanted::Version(_)), _) if asset.is_none() && config.binary(program).is_none() => {
             Some(format!("is not locked to a download yet; {LOCK}"))
         }

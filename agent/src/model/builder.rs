@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::impact::Impact;
 use super::resource::{Component, Resource, ResourceId, Retention, Spec, Tolerance, Unit};
+use super::tuning::Policies;
 use crate::config::{Findings, RESOURCE_LIMIT, Step};
 use crate::types::AbsolutePath;
 
@@ -17,6 +18,7 @@ pub struct Resources {
     /// The image of containerd's sandboxes, if nodeboot configures it.
     pub pause_image: String,
     pub runtime_socket: Option<AbsolutePath>,
+    pub kubelet_policies: Option<Policies>,
 }
 
 impl std::ops::Deref for Resources {

@@ -24,7 +24,7 @@ pub fn flag(facts: &Facts) -> String {
 /// The node's labels: the cloud's, and over them the config's.
 pub fn labels(config: &NodeConfig, facts: &Facts) -> BTreeMap<String, String> {
     let mut labels = BTreeMap::new();
-    if let Some(instance) = &facts.cloud {
+    if let Some(instance) = facts.cloud.as_ref().filter(|_| config.defaults.kubelet) {
         // Hetzner is retiring its zones, and its controller manager has a setting for the label.
         let is_controllers =
             instance.provider == Cloud::Hetzner && config.cluster.external_cloud_provider;
@@ -82,9 +82,6 @@ pub fn extend_settings(config: &NodeConfig, facts: &Facts, settings: &mut Value)
     settings["providerID"] = json!(instance.provider_id);
     if let Some(shutdown) = default_shutdown(config, facts) {
         tuning::set_shutdown(shutdown, settings);
-    }
-    if let (Some(vpc), Some(capacity)) = (config.network.aws_vpc, instance.pod_capacity) {
-        settings["maxPods"] = json!(max_pods(vpc, capacity));
     }
 }
 

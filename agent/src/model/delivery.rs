@@ -46,12 +46,12 @@ pub fn installed(files: Vec<Entry>, facts: &Facts) -> Result<Resources, Findings
 
 /// The part of a node that is the same on every machine and holds no secret.
 pub fn baked(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
-    let (profile, secrets) = (&loaded.profile, &loaded.secrets);
+    let secrets = &loaded.secrets;
     let config = &*distro::adapt(&loaded.config, facts);
     let mut out = Builder::default();
     assets::render(config, facts, &mut out);
     files::render(&package_sources(config), secrets, &mut out);
-    packages::render(config, profile, facts, &mut out);
+    packages::render(config, facts, &mut out);
     out.begin(at![]);
     agent::binary(facts, &mut out);
     for (index, image) in config.images.iter().enumerate() {

@@ -6,7 +6,6 @@ use super::oneshot::{Oneshot, shell};
 use super::resource::{Component, Entry, ResourceId, Unit};
 use super::unit_file::UnitFile;
 use super::{Builder, formats, packages, units};
-use crate::config::profile::Profile;
 use crate::config::{NodeConfig, at};
 use crate::facts::network::Ec2Helper;
 use crate::facts::{Facts, Os};
@@ -23,8 +22,8 @@ const CNI_INTERFACES: &str = "cni0 vxlan.nodeboot kube-ipvs0 nodelocaldns flanne
 const RELOAD_NETWORK_MANAGER: &str = "if systemctl --quiet is-active NetworkManager.service; \
     then systemctl reload NetworkManager.service; fi";
 
-pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut Builder) {
-    if !config.runs_kubelet() || !profile.defaults.network {
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
+    if !config.runs_kubelet() || !config.defaults.network {
         return;
     }
     out.begin_component(at!["network"], Component::Containerd);

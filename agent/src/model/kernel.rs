@@ -26,7 +26,7 @@ pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut B
     };
 
     begin("modules", out);
-    let mut wanted = match profile.defaults.kernel {
+    let mut wanted = match config.defaults.kernel {
         true => default_modules(config, facts),
         false => BTreeMap::new(),
     };
@@ -60,7 +60,7 @@ pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut B
     let loaded = out.add_after(Spec::Barrier("modules"), modules);
     sysctls::render(config, profile, facts, &loaded, out);
 
-    if swap(config, profile, facts) == Swap::Off {
+    if swap(config, facts) == Swap::Off {
         begin("node", out);
         // Every swap in fstab or from a generator is started by this target.
         out.add(units::mask(&UnitName::known("swap.target")));
@@ -68,9 +68,9 @@ pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut B
     }
 }
 
-pub fn swap(config: &NodeConfig, profile: &Profile, facts: &Facts) -> Swap {
+pub fn swap(config: &NodeConfig, facts: &Facts) -> Swap {
     // A container sees its host's swap.
-    let default = match config.runs_kubelet() && profile.defaults.kernel && !facts.container {
+    let default = match config.runs_kubelet() && config.defaults.kernel && !facts.container {
         true => Swap::Off,
         false => Swap::Keep,
     };

@@ -6,7 +6,6 @@ use super::oneshot::{self, command};
 use super::resource::{Component, Entry, Unit};
 use super::unit_file::{self, UnitFile};
 use super::{Builder, packages};
-use crate::config::profile::Profile;
 use crate::config::{NodeConfig, at};
 use crate::types::{Known, UnitName};
 
@@ -46,8 +45,8 @@ fn addresses(config: &NodeConfig) -> Vec<&'static str> {
         .collect()
 }
 
-pub fn render(config: &NodeConfig, profile: &Profile, out: &mut Builder) {
-    if !profile.defaults.network || !is_wanted(config) {
+pub fn render(config: &NodeConfig, out: &mut Builder) {
+    if !config.defaults.network || !is_wanted(config) {
         return;
     }
     out.begin_component(at!["network"], Component::Kubelet);

@@ -63,20 +63,20 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     files::render(&config.files, secrets, &mut out);
     profile::render_files(profile, &mut out);
     let proxy = proxy::render(config, secrets, facts, &mut out);
-    packages::render(config, profile, facts, &mut out);
+    packages::render(config, facts, &mut out);
     kernel::render(config, profile, facts, &mut out);
     let users = users::render(config, secrets, facts, &mut out);
     os::render(config, secrets, facts, &mut out);
     selinux::render(facts, &mut out);
-    tuning::render(config, profile, facts, &mut out);
+    tuning::render(config, facts, &mut out);
     runtimes::render(config, facts, &mut out);
     let base = units::base_barrier(&mut out);
 
     volume::render(config, facts, &mut out);
     cni::render(config, facts, &mut out);
-    interfaces::render(config, profile, facts, &mut out);
-    firewall::render(config, profile, facts, &mut out);
-    metadata_guard::render(config, profile, &mut out);
+    interfaces::render(config, facts, &mut out);
+    firewall::render(config, facts, &mut out);
+    metadata_guard::render(config, &mut out);
     let mut client = None;
     if config.runs_containerd() {
         out.resources.runtime_socket = Some(containerd::socket(config, profile));
@@ -122,7 +122,7 @@ pub fn render(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
     }
     distro::render(config, facts, &mut out);
     profile::arrange_units(profile, &mut out);
-    if profile.defaults.warm_pool {
+    if config.defaults.cloud {
         cloud::hold_back_kubelet(facts, &mut out);
     }
     units::protect_components(&mut out);

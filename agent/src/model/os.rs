@@ -44,14 +44,11 @@ pub fn render(config: &NodeConfig, secrets: &Secrets, facts: &Facts, out: &mut B
 }
 
 /// Adds to a KubeletConfiguration.
-pub fn extend_settings(os: &Os, facts: &Facts, settings: &mut Value) {
+pub fn extend_settings(os: &Os, settings: &mut Value) {
     if let Some(rotation) = &os.log_rotation {
         settings["containerLogMaxSize"] = json!(format!("{}Mi", rotation.file_mib));
         // kubelet counts the file that is being written.
         settings["containerLogMaxFiles"] = json!(u32::from(rotation.keep) + 1);
-    }
-    if facts.os.has_read_only_usr() {
-        settings["volumePluginDir"] = json!("/var/lib/kubelet/volumeplugins");
     }
 }
 

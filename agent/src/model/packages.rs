@@ -6,7 +6,6 @@ use super::resource::{Kind, Package, ResourceId, Spec};
 use super::{Builder, os, updates};
 use crate::config::assets::{self, PackageName};
 use crate::config::disks::{Disk, Filesystem};
-use crate::config::profile::Profile;
 use crate::config::{NodeConfig, at};
 use crate::facts::{Facts, Family};
 use crate::types::Known;
@@ -38,7 +37,7 @@ pub fn is_listed(config: &NodeConfig, name: &str) -> bool {
     })
 }
 
-pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut Builder) {
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     if let Some(automatic) = config.updates.automatic {
         updates::render(automatic, facts, out);
     }
@@ -69,7 +68,7 @@ pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut B
         let message = "Flatcar has no package manager; use `assets`";
         out.problem(at!["packages"], message);
     }
-    for name in implied(config, profile, facts) {
+    for name in implied(config, facts) {
         let (name, file) = (PackageName::known(name), None);
         let package = Spec::from(Package { name, file });
         if !out.resources.has(&package.id()) {
@@ -100,7 +99,7 @@ pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut B
 }
 
 /// The packages that other sections need.
-pub fn implied(config: &NodeConfig, profile: &Profile, facts: &Facts) -> Vec<&'static str> {
+pub fn implied(config: &NodeConfig, facts: &Facts) -> Vec<&'static str> {
     let (iptables, updater) = match facts.os.family() {
         Some(Family::Debian) => ("iptables", "unattended-upgrades"),
         Some(Family::RedHat) => ("iptables-nft", "dnf-automatic"),
@@ -112,7 +111,7 @@ pub fn implied(config: &NodeConfig, profile: &Profile, facts: &Facts) -> Vec<&'s
     };
     let rotation = config.os.log_rotation.as_ref();
     let formats = |kind| config.disks.iter().any(|disk| disk.filesystem == kind);
-    let filters = config.runs_kubelet() && profile.defaults.network;
+    let filters = config.runs_kubelet() && config.defaults.network;
     let table = [
         // The bridge and portmap plugins run it.
         (iptables, config.network.has_bridge()),

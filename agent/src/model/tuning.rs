@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::oneshot::{self, Oneshot, shell};
 use super::resource::{Kind, ResourceId, Spec};
 use super::unit_file::{self, UnitFile};
 use super::{Builder, cloud, command_line, containerd};
-use crate::config::profile::Profile;
 use crate::config::tuning::{GracefulShutdown, Tuning};
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
@@ -23,11 +23,11 @@ pub(super) const POLICIES: &str = "/etc/systemd/system/kubelet.service.d/nodeboo
 const SET_PAGES: &str = r#"echo "$1" >"$2"; read -r got <"$2"; [ "$got" = "$1" ] || { echo "$2 is $got, not $1: reboot, or ask for fewer pages"; exit 1; }"#;
 const FORGET_STALE_STATE: &str = r#"mkdir -p "$1"; cd "$1"; [ "$(cat nodeboot-policies 2>/dev/null)" = "$2" ] || { rm -f cpu_manager_state memory_manager_state; echo "$2" >nodeboot-policies; }"#;
 
-pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut Builder) {
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     let tuning = &config.tuning;
     out.begin(at!["tuning"]);
     huge_pages(tuning, facts, out);
-    let default = cloud::default_shutdown(config, facts).filter(|_| profile.defaults.kubelet);
+    let default = cloud::default_shutdown(config, facts).filter(|_| config.defaults.kubelet);
     if let Some(shutdown) = tuning.graceful_shutdown.or(default) {
         // kubelet's own drop-in loses to that of unattended-upgrades, which allows 30 s.
         let seconds = shutdown.period.0.as_secs() + 1;
@@ -125,6 +125,20 @@ pub fn set_shutdown(shutdown: GracefulShutdown, settings: &mut Value) {
     settings["shutdownGracePeriodCriticalPods"] = seconds(critical);
 }
 
+/// Identifies the policies of kubelet's CPU and memory managers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Policies {
+    /// kubelet's directory.
+    pub dir: String,
+    pub stamp: String,
+}
+
+impl Policies {
+    /// The files in `dir` that [`FORGET_STALE_STATE`] names.
+    pub const STAMP_FILE: &str = "nodeboot-policies";
+    pub const STATE_FILES: [&str; 2] = ["cpu_manager_state", "memory_manager_state"];
+}
+
 /// A drop-in for kubelet, which refuses to start on the state of another policy or of other CPUs.
 /// Every node has it, since going back to no policy is such a change too.
 pub fn forget_stale_state(
@@ -156,6 +170,8 @@ pub fn forget_stale_state(
     };
     let dir = flag("root-dir").unwrap_or("/var/lib/kubelet");
     let forget = shell(FORGET_STALE_STATE, &[dir, &stamp]);
+    let dir = dir.into();
+    out.resources.kubelet_policies = Some(Policies { dir, stamp });
     let file = UnitFile::section("Service").another_command("ExecStartPre", &forget);
     out.add(file.at(POLICIES))
 }

@@ -39,6 +39,40 @@ pub fn program(texts: &[String]) -> Option<AbsolutePath> {
     word?.replace("%%", "%").parse().ok()
 }
 
+/// The files that a service with these files takes variables from.
+pub fn environment_files(texts: &[String]) -> Vec<String> {
+    let files = values(texts, "EnvironmentFile").into_iter();
+    files.map(|it| it.trim_start_matches('-').into()).collect()
+}
+
+pub fn sets_command(text: &str) -> bool {
+    without_command(text) != text
+}
+
+/// The text without its `ExecStart` settings.
+pub fn without_command(text: &str) -> String {
+    let (mut section, mut is_continued, mut is_command) = ("", false, false);
+    let is_kept = |line: &&str| {
+        let line = line.trim();
+        // A comment neither continues a setting nor ends one.
+        if line.starts_with(['#', ';']) {
+            return true;
+        }
+        if !is_continued {
+            section = match line {
+                "[Service]" => "Service",
+                _ if line.starts_with('[') => "",
+                _ => section,
+            };
+            let key = line.split_once('=').map(|(key, _)| key.trim_end());
+            is_command = section == "Service" && key == Some("ExecStart");
+        }
+        is_continued = line.ends_with('\\');
+        !is_command
+    };
+    text.split_inclusive('\n').filter(is_kept).collect()
+}
+
 /// The units whose stop or restart systemd passes on to the unit with these files.
 pub fn requirements(texts: &[String]) -> Vec<UnitName> {
     let lists = ["Requires", "BindsTo", "PartOf"].map(|key| values(texts, key));

@@ -69,6 +69,17 @@ pub fn render(units: &[units::Unit], base: &ResourceId, out: &mut Builder) {
     }
 }
 
+/// Adds nodeboot's `text` as the unit's file, unless the operator's `units` have its content.
+pub fn unless_given(
+    units: &[units::Unit],
+    name: &str,
+    text: &str,
+    out: &mut Builder,
+) -> Option<ResourceId> {
+    let is_given = (units.iter()).any(|unit| *unit.name == *name && unit.content.is_some());
+    (!is_given).then(|| out.add(unit_file::shipped(name, text)))
+}
+
 fn define(unit: &units::Unit, out: &mut Builder) -> Vec<ResourceId> {
     let file = |name: &str, text: &str| Entry {
         mode_rule: ModeRule::AtMost,

@@ -293,7 +293,7 @@ async fn referenced(root: &Root, sources: &Sources, reference: &Reference) -> Re
     Ok(value)
 }
 
-pub(super) fn conceal_secrets(loaded: &Loaded) {
+pub fn conceal_secrets(loaded: &Loaded) {
     for read in loaded.secrets.0.values().filter_map(|it| text(it).ok()) {
         if !read.contains("BEGIN CERTIFICATE") || read.contains("PRIVATE KEY") {
             logging::conceal(&read);

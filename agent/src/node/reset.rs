@@ -13,15 +13,16 @@ use crate::config::etcd::Etcd;
 use crate::config::saved::{Loaded, Scope};
 use crate::config::{NodeConfig, Problems};
 use crate::engine::report::Report;
-use crate::engine::{Inventory, Pruning};
+use crate::engine::{Engine, Inventory, Pruning};
 use crate::facts::Facts;
 use crate::host::etcd_disk::EtcdDisk;
+use crate::host::lock::RunLock;
 use crate::host::planned_files::PlannedFiles;
 use crate::host::systemd::{self, Activity, Job, Systemd};
 use crate::host::{Root, accounts, kernel, node_identity, pods, reset_cleanup, saved};
 use crate::model::{Resources, containerd, etcd};
 use crate::net::Deadline;
-use crate::stored::files::STATE_DIR;
+use crate::stored::files::{ADOPTION, KUBEADM_CONFIG, STATE_DIR};
 
 /// What becomes of a control-plane node's etcd data, local snapshots and keys.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +41,11 @@ pub enum StuckPods {
 /// The operator's choice, which a control-plane node requires.
 pub fn choose_data(root: &Root, choice: Option<Data>) -> Result<Data> {
     privileges::require(root)?;
+    if root.read(ADOPTION.path)?.is_some() {
+        let message = "nothing was reset: this worker is adopted; run `nodeboot adopt --undo`, \
+                       and then `kubeadm reset` if it is to leave its cluster";
+        bail!(Problems::one(message));
+    }
     let control_plane = control_plane_config(root);
     match (choice, cluster_data(root, control_plane.as_ref())?) {
         (None, Some(data)) => bail!(Problems::one(format!(
@@ -76,12 +82,6 @@ pub async fn reset(
         Some(data) => saved::write(root, &data).map(|()| Some(data))?,
         None => saved::read(root)?,
     };
-    let engine = |resources, scope| {
-        let sources = sources::without_config(&machine.session, deadline);
-        let mut engine = run::engine(root, resources, scope, sources);
-        engine.options.pruning = Pruning::Reset;
-        engine
-    };
     // A control-plane node that became a worker still has the files of its earlier config.
     let is_control_plane = current
         .as_ref()
@@ -89,7 +89,9 @@ pub async fn reset(
     let former = control_plane.as_ref().filter(|_| !is_control_plane);
     for loaded in former.into_iter().chain(&current) {
         // The release that wrote the files may have kept no record of their content.
-        let recognise = |resources| engine(resources, loaded.scope.clone()).recognise_files(&lock);
+        let recognise = |resources| {
+            engine(machine, resources, loaded.scope.clone(), deadline).recognise_files(&lock)
+        };
         let recognised =
             last_resources(root, loaded).and_then(|all| all.into_iter().try_for_each(recognise));
         if let Err(cause) = recognised {
@@ -105,13 +107,15 @@ pub async fn reset(
         pods::remove_network(root).await?;
         reset_cleanup::remove_credentials(root)?;
     }
-    let remover = engine(Resources::default(), Scope::default());
-    report.absorb(remover.apply(&lock).await?);
+    report.absorb(remove_resources(machine, Resources::default(), &lock, deadline).await?);
     if !report.errors.is_empty() {
         return Ok(report);
     }
 
     let (mut warnings, mut kept) = (Vec::new(), Vec::new());
+    if root.read(KUBEADM_CONFIG.path)?.is_some() {
+        reset_cleanup::remove_config(root, KUBEADM_CONFIG.path)?;
+    }
     // A control-plane node's data is of use only with its config.
     if data.is_none() || choice == Data::Wipe {
         layers::remove_all(root)?;
@@ -136,6 +140,24 @@ pub async fn reset(
     warnings.extend(reset_cleanup::remove_state(root, &kept)?);
     report.warnings.extend(run::logged(warnings));
     Ok(report)
+}
+
+/// Undoes all that any config has installed, apart from what is `kept`.
+pub async fn remove_resources(
+    machine: &Machine,
+    kept: Resources,
+    lock: &RunLock,
+    deadline: Deadline,
+) -> Result<Report> {
+    let remover = engine(machine, kept, Scope::default(), deadline);
+    remover.apply(lock).await
+}
+
+fn engine(machine: &Machine, resources: Resources, scope: Scope, deadline: Deadline) -> Engine {
+    let sources = sources::without_config(&machine.session, deadline);
+    let mut engine = run::engine(&machine.root, resources, scope, sources);
+    engine.options.pruning = Pruning::Reset;
+    engine
 }
 
 /// The newest config that made this a control-plane node.

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::drift::Wanted;
 use super::{Machine, cluster_dns, disks, facts, name, privileges, render, sources, volume};
 use crate::assets::{Cache, Fetcher};
+use crate::compat::kubeadm;
 use crate::config::NodeConfig;
 use crate::config::assets::Download;
 use crate::config::saved::{Loaded, Scope};
@@ -40,6 +41,9 @@ impl Run {
         let facts = facts::gather(machine, loaded, deadline).await?;
         let mut resources = render(loaded, &facts)?;
         disks::check(root, loaded)?;
+        if !loaded.origins.is_saved() {
+            kubeadm::refuse_override(root, &resources)?;
+        }
         name::refuse_placeholder(root, &loaded.config, &facts)?;
         let mut dns = None;
         if let Some(endpoint) = loaded.config.source_of_dns() {

@@ -4,6 +4,8 @@ use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use ring::hmac;
 
 use crate::types::Sha256;
 
@@ -39,6 +41,18 @@ impl BootstrapToken {
             |_| "is not a bootstrap token in UTF-8, or in UTF-16 with a byte order mark",
         )?;
         text.trim().parse()
+    }
+
+    /// Whether `signature` is this token's detached JWS of `content`, as in `cluster-info`.
+    pub fn has_signed(&self, content: &str, signature: &str) -> bool {
+        let Some((header, tag)) = signature.split_once("..") else {
+            return false;
+        };
+        // Kubernetes signs with HS256 alone, so the header gets no say in the algorithm.
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes());
+        let signed = format!("{header}.{}", BASE64_URL_SAFE_NO_PAD.encode(content));
+        let tag = BASE64_URL_SAFE_NO_PAD.decode(tag).unwrap_or_default();
+        hmac::verify(&key, signed.as_bytes(), &tag).is_ok()
     }
 
     pub fn expose(&self) -> String {

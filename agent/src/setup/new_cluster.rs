@@ -225,7 +225,7 @@ pub fn packages_by_name(loaded: &Loaded) -> BTreeSet<String> {
     let mut facts = Facts::example();
     facts.os.id = "debian".into();
     let config = &loaded.config;
-    let implied = packages::implied(config, &loaded.profile, &facts).into_iter();
+    let implied = packages::implied(config, &facts).into_iter();
     let implied = implied
         .filter(|name| !packages::is_listed(config, name))
         .map(String::from);

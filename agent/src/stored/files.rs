@@ -122,6 +122,10 @@ table! {
     CONTROL_PLANE       "/var/lib/nodeboot/control-plane.json"           1       SetAside  Keep    Delete
     /// kubelet's credentials from before nodeboot, which `reset` leaves in place.
     EARLIER_CREDENTIALS "/var/lib/nodeboot/earlier-credentials.json"     1       SetAside  Keep    Delete
+    /// What `adopt` found on a kubeadm worker, and needs to hand it back.
+    ADOPTION            "/var/lib/nodeboot/adoption.json"                1       SetAside  Refuse  Delete
+    /// The copies of that worker's programs, which its config installs.
+    ADOPTED_PROGRAMS    "/var/lib/nodeboot/adopted"                      -       SetAside  Refuse  Delete
     /// The last config from kops-controller, which does not answer a node that is Ready.
     KOPS_CONFIG         "/var/lib/nodeboot/kops.json"                    1       SetAside  Keep    Delete
     /// The daemon's own directory, so that no run deletes a file that the daemon is writing.
@@ -156,6 +160,9 @@ table! {
     OWN_CONFIG          "/etc/nodeboot/config.d/00-this-node.yaml"       -       Keep      Keep    WithData
     JOIN_TOKEN          "/etc/nodeboot/token"                            -       Keep      Keep    WithData
     ADMIN_KUBECONFIG    "/etc/nodeboot/admin.kubeconfig"                 -       Keep      Keep    WithData
+
+    // What `adopt` and `kubeadm join` write. It is an ordinary config.
+    KUBEADM_CONFIG      "/etc/nodeboot/config.d/00-kubeadm.yaml"         -       Keep      Keep    Delete
 
     // Resources of a config, which the engine writes and removes.
     /// The settings of the node's load balancer for the API servers.

@@ -84,6 +84,13 @@ pub fn unless<T>(statuses: &[StatusCode], outcome: Result<T>) -> Result<Option<T
     }
 }
 
+/// Whether the API server has answered that the request itself is wrong.
+pub fn is_refusal(cause: &anyhow::Error) -> bool {
+    let is_final =
+        |it: &Refusal| it.status.is_client_error() && it.status != StatusCode::TOO_MANY_REQUESTS;
+    cause.downcast_ref().is_some_and(is_final)
+}
+
 pub fn node_path(name: &str) -> [&str; 4] {
     ["api", "v1", "nodes", name]
 }

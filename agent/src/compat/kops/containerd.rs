@@ -48,9 +48,11 @@ pub fn translate(node: &Node, assets: &Assets, draft: &mut Draft) {
         return;
     };
     draft.sections["versions"]["containerd"] = json!(version);
-    let verbatim = settings.get("configOverride").any_text();
-    if let Some(text) = &verbatim {
-        settings.get("configOverride").checked(check_verbatim(text));
+    if let Some(text) = settings.get("configOverride").any_text() {
+        let checked = settings
+            .get("configOverride")
+            .checked(check_verbatim(&text));
+        draft.sections["containerd"]["wholeConfig"] = json!(checked.map(|()| text));
     } else {
         let config = config(node, &settings, &version);
         let ignored = config.as_object().and_then(|it| misplaced(it, &version));
@@ -62,7 +64,7 @@ pub fn translate(node: &Node, assets: &Assets, draft: &mut Draft) {
         section["pauseImage"] = json!(pause);
         section["registries"] = registries(&settings.get("registryMirrors"));
     }
-    draft.profile.runtime = verbatim.map_or(Runtime::Generated, Runtime::Verbatim);
+    draft.profile.runtime = Runtime::Managed;
     draft.profile.containerd_flags = flags::CONTAINERD.flags(&settings).words();
     networking::kubenet(node, draft);
 

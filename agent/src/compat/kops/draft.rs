@@ -4,7 +4,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::pending::Pending;
-use crate::config::profile::{Defaults, FlagsFile, Layout, Profile, Runtime};
+use crate::config::defaults::Defaults;
+use crate::config::profile::{FlagsFile, Layout, Profile, Runtime, Settings};
 use crate::config::saved::Loaded;
 use crate::config::{Document, Problems};
 use crate::types::{AbsolutePath, Known, Mode, UnitName};
@@ -41,9 +42,14 @@ pub struct Draft {
 impl Draft {
     pub fn new(socket: AbsolutePath) -> Self {
         Self {
-            sections: json!({"apiVersion": "nodeboot/v1", "kind": "NodeConfig", "daemon": {"enabled": false}}),
+            sections: json!({
+                "apiVersion": "nodeboot/v1",
+                "kind": "NodeConfig",
+                "daemon": {"enabled": false},
+                "defaults": Defaults::all(false),
+            }),
             profile: Profile {
-                defaults: Defaults::all(false),
+                settings: Settings::AsGiven,
                 layout: LAYOUT,
                 runtime: Runtime::Preinstalled,
                 containerd_socket: Some(socket),

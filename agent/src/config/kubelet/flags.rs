@@ -130,6 +130,17 @@ pub const OF_FIELDS: &[(&str, &str, Syntax)] = &[
     ("volume-stats-agg-period", "volumeStatsAggPeriod", Plain),
 ];
 
+/// Whether kubelet, given `flag`, makes no use of this field's `value`. It merges feature gates, and
+/// takes the default of `nodeStatusReportFrequency` from the file's `nodeStatusUpdateFrequency`.
+pub fn is_replaced_by_flag(field: &str, value: &Value, flag: &str) -> bool {
+    let row = OF_FIELDS.iter().find(|it| (it.0, it.1) == (flag, field));
+    row.is_some_and(|(.., syntax)| match syntax {
+        Map(_) => field != "featureGates",
+        Plain => field != "nodeStatusUpdateFrequency" || *value == "0s",
+        Bool | List | Taints => true,
+    })
+}
+
 /// Flags that old configs often carry, and the release without them.
 pub const REMOVED: [(&str, (u64, u64)); 5] = [
     ("network-plugin", (1, 24)),

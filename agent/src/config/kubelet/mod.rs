@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use choices::{Choices, lookup};
-pub use flags::REMOVED as REMOVED_FLAGS;
+pub use flags::{REMOVED as REMOVED_FLAGS, is_replaced_by_flag};
 pub use values::{amount, seconds};
 
 use super::{Findings, at, shape};
@@ -115,6 +115,17 @@ impl Kubelet {
     /// The fields that the operator has set, directly or by a flag, in kubelet's types.
     pub fn chosen(&self) -> serde_json::Value {
         Choices::of(self, None, &mut Findings::default()).chosen()
+    }
+
+    /// The fields and flags that no release of kubelet is known to have.
+    pub fn unknown_settings(&self) -> impl Iterator<Item = String> {
+        let has = |known: &[shape::Field], parsed: &[(&str, values::Parser)], name: &str| {
+            known.iter().any(|it| it.name == name) || parsed.iter().any(|it| it.0 == name)
+        };
+        let fields = self.config.keys().cloned();
+        let flags = (self.flags.keys()).filter(move |it| !has(&flags::all(), flags::PARSED, it));
+        (fields.filter(move |it| !has(fields::FIELDS, fields::PARSED, it)))
+            .chain(flags.map(|flag| format!("--{flag}")))
     }
 
     /// Whether its own settings name the pods' DNS servers.

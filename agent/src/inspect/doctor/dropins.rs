@@ -1,21 +1,9 @@
 //! Others' drop-ins that replace the command of a unit which nodeboot starts.
 
-use std::collections::BTreeMap;
-
 use super::{Check, Findings};
+use crate::host::running_service;
 use crate::inspect::Inspection;
-use crate::model::unit_file::DROPIN;
-
-/// Of two drop-ins with one name, systemd reads the one that comes first here.
-const UNIT_DIRS: [&str; 7] = [
-    "/etc/systemd/system.control",
-    "/run/systemd/system.control",
-    "/etc/systemd/system",
-    "/run/systemd/system",
-    "/usr/local/lib/systemd/system",
-    "/usr/lib/systemd/system",
-    "/lib/systemd/system",
-];
+use crate::model::unit_file::{DROPIN, sets_command};
 
 pub fn check(node: &Inspection, findings: &mut Findings) {
     let (root, Some(watched)) = (&node.machine.root, node.watched()) else {
@@ -23,14 +11,7 @@ pub fn check(node: &Inspection, findings: &mut Findings) {
     };
     let sets_command = |path: &String| sets_command(&root.text(path).unwrap_or_default());
     for unit in &watched.units {
-        let mut dropins = BTreeMap::new();
-        for dir in UNIT_DIRS.map(|dir| format!("{dir}/{unit}.d")) {
-            let names = root.list(&dir).unwrap_or_default().into_iter();
-            for name in names.filter(|name| name.ends_with(".conf")) {
-                let path = format!("{dir}/{name}");
-                dropins.entry(name).or_insert(path);
-            }
-        }
+        let dropins = running_service::dropins(root, unit);
         let is_ours = |path: &String| watched.dropins.contains(path);
         if !(dropins.get(DROPIN)).is_some_and(|path| is_ours(path) && sets_command(path)) {
             continue;
@@ -49,15 +30,4 @@ pub fn check(node: &Inspection, findings: &mut Findings) {
             findings.warning(Check::Service, cause, &fix);
         }
     }
-}
-
-fn sets_command(text: &str) -> bool {
-    let mut section = "";
-    text.lines().map(str::trim).any(|line| {
-        if line.starts_with('[') {
-            section = line;
-        }
-        let key = line.split_once('=').map(|(key, _)| key.trim_end());
-        section == "[Service]" && key == Some("ExecStart")
-    })
 }

@@ -6,6 +6,7 @@ mod fragment;
 mod registries;
 mod rules;
 mod settings;
+mod whole_config;
 
 pub use settings::{check_verbatim, misplaced, pause_image, runtime_plugin};
 
@@ -18,17 +19,17 @@ use super::resource::{
     Check, Command, Component, Entry, Image, ImageStore, Kind, ResourceId, Retention, Spec,
     Tolerance, Unit,
 };
-use super::{Builder, Resources, cni, formats, profile, proxy, unit_file};
+use super::{Builder, Resources, cni, formats, profile, proxy, units};
 use crate::config::assets::{Download, ImageName};
-use crate::config::profile::{Profile, Runtime};
+use crate::config::profile::{Profile, Runtime, Settings};
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
 use crate::types::{AbsolutePath, Known, Secrets, UnitName};
 
-const UNIT: &str = "containerd.service";
+pub const UNIT: &str = "containerd.service";
 const DIR: &str = "/etc/containerd";
-const CONFIG: &str = "/etc/containerd/config.toml";
+pub const CONFIG: &str = "/etc/containerd/config.toml";
 const REGISTRIES: &str = "/etc/containerd/certs.d";
 const SOCKET: &str = "/run/containerd/containerd.sock";
 
@@ -46,6 +47,13 @@ pub fn socket(config: &NodeConfig, profile: &Profile) -> AbsolutePath {
         .iter()
         .find_map(|server| server["address"].as_str()?.parse().ok())
         .unwrap_or_else(|| AbsolutePath::known(SOCKET))
+}
+
+/// The endpoint that kubelet is given, if that is not this containerd's.
+pub fn other_runtime(config: &NodeConfig, profile: &Profile) -> Option<String> {
+    let (chosen, own) = (config.kubelet.chosen(), socket(config, profile));
+    let endpoint = chosen["containerRuntimeEndpoint"].as_str()?;
+    (!endpoint.is_empty() && !endpoint.ends_with(own.as_str())).then(|| endpoint.into())
 }
 
 /// `None` unless the config file that nodeboot writes names them.
@@ -146,7 +154,10 @@ fn service(
     let logins = registries::render(config, profile, secrets, version, out);
     let findings = &mut out.findings;
     let settings = settings::build(config, profile, facts, version, logins, findings);
-    let settings = out.checked(at!["containerd", "config"], settings)?;
+    let settings = out.checked(
+        at!["containerd", config.containerd.settings_key()],
+        settings,
+    )?;
 
     let text = settings.text.clone();
     let file = out.add(Entry::file_or_secret(
@@ -157,7 +168,8 @@ fn service(
     // NVIDIA's toolkit saves the file again, even when it has nothing to add.
     out.tolerate(&file, Tolerance::ReformattedToml);
     let text = include_str!("../../../../units/containerd.service");
-    let mut inputs = vec![file.clone(), out.add(unit_file::shipped(UNIT, text))];
+    let mut inputs = vec![file.clone()];
+    inputs.extend(units::unless_given(&config.units, UNIT, text, out));
     inputs.extend(binary.asset.clone());
     let imported = settings.imported.iter();
     inputs.extend(imported.map(|path| ResourceId::new(Kind::File, path)));
@@ -196,9 +208,12 @@ fn service(
     };
     out.add_after(unit, after);
 
-    let endpoint = format!("unix://{}", socket(config, profile));
-    let crictl = json!({"runtime-endpoint": endpoint, "image-endpoint": endpoint});
-    out.add(Entry::file("/etc/crictl.yaml", formats::yaml(&crictl)));
+    // Whoever writes containerd's whole config has set up its clients too.
+    if config.containerd.whole_config().is_none() || profile.settings == Settings::AsGiven {
+        let endpoint = format!("unix://{}", socket(config, profile));
+        let crictl = json!({"runtime-endpoint": endpoint, "image-endpoint": endpoint});
+        out.add(Entry::file("/etc/crictl.yaml", formats::yaml(&crictl)));
+    }
     Some(settings)
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::REGISTRIES;
 use crate::config::containerd::{self, Registry};
-use crate::config::profile::Profile;
+use crate::config::profile::{Profile, Settings};
 use crate::config::{NodeConfig, at};
 use crate::model::Builder;
 use crate::model::formats::{self, NOTICE};
@@ -56,10 +56,9 @@ pub fn render(
 ) -> Value {
     let registries = &config.containerd.registries;
     for (path, message) in containerd::unused_settings(registries) {
-        match profile.defaults.containerd {
-            true => out.findings.refuse_new(path, message),
-            // The profile asks to match nodes that already run with these settings.
-            false => out.findings.warn(path, message),
+        match profile.settings {
+            Settings::Checked => out.findings.refuse_new(path, message),
+            Settings::AsGiven => out.findings.warn(path, message),
         }
     }
     let logins = logins(registries, secrets, out);
@@ -122,8 +121,8 @@ fn hosts_file(
             continue;
         }
         // Otherwise containerd would add another `/v2`, as it must not for a pull-through cache.
-        let is_whole =
-            url.0.path().trim_end_matches('/').contains("/v2/") && profile.defaults.containerd;
+        let is_whole = url.0.path().trim_end_matches('/').contains("/v2/")
+            && profile.settings == Settings::Checked;
         let own = item_of(url, &config.containerd.registries);
         let mirror = Host {
             capabilities: Some(["pull", "resolve"]),

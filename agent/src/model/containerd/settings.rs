@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::format::{self, Format, get, is_blank, set};
 use super::fragment::{self, Reader};
 use super::rules::{self, Merged};
-use super::{DIR, REGISTRIES, fields};
-use crate::config::profile::{Profile, Runtime};
+use super::{DIR, REGISTRIES, fields, whole_config};
+use crate::config::profile::{self, Profile};
 use crate::config::runtimes::Runtimes;
 use crate::config::versions::Program;
 use crate::config::{Findings, NodeConfig, at};
@@ -75,10 +75,15 @@ pub fn build(
     findings: &mut Findings,
 ) -> Result<Settings, String> {
     let fragment = config.containerd.fragment()?;
-    let mut found = Findings::default();
-    let (settings, format) = match &profile.runtime {
-        Runtime::Verbatim(text) => read_verbatim(text)?,
-        _ if !profile.defaults.containerd => {
+    let (whole, mut found) = (config.containerd.whole_config(), Findings::default());
+    let (settings, format) = match (whole, profile.settings) {
+        (Some(text), profile::Settings::AsGiven) => read_verbatim(text)?,
+        (Some(text), profile::Settings::Checked) => {
+            let (settings, format) = read_verbatim(text)?;
+            whole_config::check(config, &settings, format, findings);
+            (settings, format)
+        }
+        (None, profile::Settings::AsGiven) => {
             let reader = conservative_reader(version);
             let runtimes = &config.runtimes;
             let mut settings = generated(config, profile, runtimes, facts, reader, logins);
@@ -88,7 +93,7 @@ pub fn build(
             }
             (settings, reader.format)
         }
-        _ => {
+        (None, profile::Settings::Checked) => {
             let format = Format::of(version);
             let reader = Reader { version, format };
             let settings = merge(config, profile, facts, reader, fragment, logins, &mut found);
@@ -97,15 +102,16 @@ pub fn build(
     };
     fragment::report(found, &config.containerd, findings);
 
-    let text = match &profile.runtime {
-        Runtime::Verbatim(text) => text.clone(),
-        _ => (toml::to_string(&settings).map(|text| format!("{NOTICE}{text}")))
+    let text = match whole {
+        Some(text) => text.into(),
+        None => (toml::to_string(&settings).map(|text| format!("{NOTICE}{text}")))
             .map_err(|cause| format!("is not valid as TOML: {cause}"))?,
     };
     let text_at = |keys: Vec<&str>| get(&settings, &keys).as_str().filter(|it| !it.is_empty());
     Ok(Settings {
         text,
-        pause_image: text_at(format.pause_image()).unwrap_or_default().into(),
+        pause_image: (text_at(format.pause_image()).unwrap_or(built_in_pause_image(version)))
+            .into(),
         snapshotter: (text_at(format.unpacking("snapshotter")).unwrap_or(DEFAULT_SNAPSHOTTER))
             .into(),
         has_credentials: ["configs", "auths", "headers"]
@@ -276,7 +282,7 @@ fn generated(
     Reader { version, format }: Reader,
     logins: Value,
 ) -> Value {
-    let has_defaults = profile.defaults.containerd;
+    let has_defaults = profile.settings == profile::Settings::Checked;
     let mut runc = json!({
         "runtime_type": RUNC_SHIM,
         "options": {"SystemdCgroup": !has_defaults || uses_systemd_cgroups(config, facts)},
@@ -345,6 +351,15 @@ pub fn pause_image(config: &NodeConfig) -> String {
     };
     let default = || format!("{}/pause:{tag}", config.cluster.image_repository());
     (config.containerd.pause_image.as_ref()).map_or_else(default, ToString::to_string)
+}
+
+/// What containerd uses if its config names none.
+fn built_in_pause_image(version: &Version) -> &'static str {
+    match version.series() {
+        series if series < (2, 0) => "registry.k8s.io/pause:3.8",
+        series if series < (2, 2) => "registry.k8s.io/pause:3.10",
+        _ => "registry.k8s.io/pause:3.10.1",
+    }
 }
 
 #[cfg(test)]

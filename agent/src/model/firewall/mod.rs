@@ -8,7 +8,6 @@ use super::oneshot::{self, Oneshot, command};
 use super::resource::{Component, Entry, ResourceId, Unit};
 use super::unit_file::{self, UnitFile};
 use super::{Builder, agent, interfaces, packages};
-use crate::config::profile::Profile;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
 use crate::facts::network::Firewall;
@@ -32,7 +31,7 @@ fn firewalls(config: &NodeConfig, facts: &Facts) -> Vec<Firewall> {
     Firewall::ALL.into_iter().filter(is_on).collect()
 }
 
-pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut Builder) {
+pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     // Version 0.1.0 accepts the mask too, so a pool can opt out before it is upgraded.
     let is_declined =
         config.network.firewall.manage == Some(false) || interfaces::turns_off(config, UNIT);
@@ -42,7 +41,7 @@ pub fn render(config: &NodeConfig, profile: &Profile, facts: &Facts, out: &mut B
     }
     let names = Vec::from_iter(firewalls.iter().map(|firewall| firewall.name()));
     let subject = format!("the host's firewall is on ({})", names.join(", "));
-    if !profile.defaults.network {
+    if !config.defaults.network && config.network.firewall.manage.is_none() {
         let message = format!(
             "{subject}, and nodeboot opens no port on this node; turn it off in the image, or \
              let in 10250/tcp, the control plane's and the CNI's ports, and pods' traffic"

@@ -134,7 +134,7 @@ fn settings(config: &NodeConfig, profile: &Profile, facts: &Facts) -> Settings {
     }));
     let turns_off = |key: &str| value_for(&own, &SysctlKey::known(key)) == Some("0");
 
-    let mut ours = match config.runs_kubelet() && profile.defaults.kernel {
+    let mut ours = match config.runs_kubelet() && config.defaults.kernel {
         true => for_kubernetes(config, facts),
         false => Settings::new(),
     };

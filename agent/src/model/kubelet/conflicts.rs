@@ -88,9 +88,8 @@ pub fn check_fields(
              fail; remove this, or give a `tlsCertFile` from the cluster's CA",
         );
     }
-    let socket = containerd::socket(config, profile);
-    let endpoint = text("containerRuntimeEndpoint").filter(|it| !it.is_empty());
-    if endpoint.is_some_and(|it| !it.ends_with(socket.as_str())) {
+    if containerd::other_runtime(config, profile).is_some() {
+        let socket = containerd::socket(config, profile);
         let message =
             format!("is not the containerd that nodeboot sets up and watches, at {socket}");
         findings.warn(choices.place(&["containerRuntimeEndpoint"]), message);

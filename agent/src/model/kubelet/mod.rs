@@ -18,17 +18,17 @@ use super::join::{self, Access};
 use super::resource::{Check, Command, Component, Entry, Kind, ResourceId, Unit};
 use super::{
     Builder, assets, cloud, containerd, discovery, disks, formats, kernel, oneshot, os, profile,
-    proxy, tuning, unit_file,
+    proxy, tuning, units,
 };
 use crate::config::kubelet::{Choices, REMOVED_FLAGS};
 use crate::config::node::Swap;
-use crate::config::profile::{Layout, Profile};
+use crate::config::profile::{Layout, Profile, Settings};
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
 use crate::facts::{CgroupDriver, Facts};
 use crate::types::{Known, Mode, STRONG_CIPHER_SUITES, UnitName};
 
-const UNIT: &str = "kubelet.service";
+pub const UNIT: &str = "kubelet.service";
 pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
 
 /// What other subjects have prepared for kubelet.
@@ -52,7 +52,8 @@ pub fn render(
         return;
     };
     let version = config.version(Program::Kubelet);
-    let choices = match profile.defaults.kubelet {
+    let is_checked = profile.settings == Settings::Checked;
+    let choices = match is_checked {
         true => Choices::of(&config.kubelet, version, &mut out.findings),
         false => Choices::verbatim(&config.kubelet),
     };
@@ -62,14 +63,15 @@ pub fn render(
         program: binary.path,
         arguments: flags(config, profile, facts, &choices, access, out),
     };
-    let mut settings = match profile.defaults.kubelet {
+    let mut settings = match config.defaults.kubelet {
         true => defaults(config, profile, facts, access, &command.arguments),
         false => json!({}),
     };
+    extend_from_other_sections(config, facts, &mut settings);
     settings["apiVersion"] = json!("kubelet.config.k8s.io/v1beta1");
     settings["kind"] = json!("KubeletConfiguration");
     formats::overlay(&mut settings, &choices.config);
-    if profile.defaults.kubelet {
+    if is_checked {
         let findings = &mut out.findings;
         let taints = identity::taints(config, &choices, findings);
         if !taints.is_empty() {
@@ -86,14 +88,14 @@ pub fn render(
         };
         rules.check();
     }
-    if setup.is_new && profile.defaults.kubelet && config.control_plane.is_none() {
+    if setup.is_new && is_checked && config.control_plane.is_none() {
         let checked = authorization::check(&settings, &json!(choices.config), &command.arguments);
         out.checked(at!["kubelet"], checked);
     }
 
     let path = config_path(config, profile);
     let mut file = Entry::file(path, formats::yaml(&settings));
-    if profile.defaults.kubelet {
+    if is_checked {
         file = file.with_mode(Mode::PRIVATE);
     }
     let file = out.add(file);
@@ -102,8 +104,8 @@ pub fn render(
         file.clone(),
         tuning::forget_stale_state(&settings, &command.arguments, facts, out),
         empty_certificates::repair(&command.arguments, out),
-        out.add(unit_file::shipped(UNIT, text)),
     ];
+    inputs.extend(units::unless_given(&config.units, UNIT, text, out));
     inputs.extend(binary.asset);
     let flags_file = profile.layout.kubelet_flags;
     let mut service = profile::start(&command, flags_file, &mut inputs, out);
@@ -181,7 +183,8 @@ fn check(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
             out.problem(at!["kubelet", "flags", flag], message);
         }
     }
-    if facts.resolv_conf.is_none() && config.kubelet.chosen()["resolvConf"].is_null() {
+    let follows_host = config.defaults.kubelet && config.kubelet.chosen()["resolvConf"].is_null();
+    if facts.resolv_conf.is_none() && follows_host {
         let message = "/etc/resolv.conf has only loopback name servers, which pods cannot reach; \
                        name a file that has the real ones";
         out.problem(at!["kubelet", "config", "resolvConf"], message);
@@ -213,7 +216,7 @@ fn defaults(
         "containerRuntimeEndpoint": format!("unix://{}", containerd::socket(config, profile)),
         "staticPodPath": MANIFESTS,
         "resolvConf": facts.resolv_conf,
-        "failSwapOn": kernel::swap(config, profile, facts) == Swap::Off,
+        "failSwapOn": kernel::swap(config, facts) == Swap::Off,
         "serializeImagePulls": false,
         "kubeReserved": reservations::reserved(facts),
         "evictionHard": reservations::eviction_thresholds(facts),
@@ -232,14 +235,35 @@ fn defaults(
         // The control plane approves it, and its API servers accept no other.
         settings["serverTLSBootstrap"] = json!(true);
     }
+    cloud::extend_settings(config, facts, &mut settings);
+    if facts.os.has_read_only_usr() {
+        settings["volumePluginDir"] = json!("/var/lib/kubelet/volumeplugins");
+    }
+    settings
+}
+
+/// Adds what the operator has asked for outside the `kubelet` section.
+fn extend_from_other_sections(config: &NodeConfig, facts: &Facts, settings: &mut Value) {
+    let cluster = &config.cluster;
+    if !cluster.dns.is_empty() {
+        settings["clusterDNS"] = json!(cluster.dns);
+    }
+    if let Some(domain) = &cluster.domain {
+        settings["clusterDomain"] = json!(domain);
+    }
+    if let Some(swap) = config.node.swap {
+        settings["failSwapOn"] = json!(swap == Swap::Off);
+    }
     if config.is_hardened() {
         settings["seccompDefault"] = json!(true);
         settings["podPidsLimit"] = json!(4096);
     }
-    cloud::extend_settings(config, facts, &mut settings);
-    os::extend_settings(&config.os, facts, &mut settings);
-    tuning::extend_settings(&config.tuning, &mut settings);
-    settings
+    let capacity = facts.cloud.as_ref().and_then(|it| it.pod_capacity);
+    if let Some((vpc, capacity)) = config.network.aws_vpc.zip(capacity) {
+        settings["maxPods"] = json!(cloud::max_pods(vpc, capacity));
+    }
+    os::extend_settings(&config.os, settings);
+    tuning::extend_settings(&config.tuning, settings);
 }
 
 fn flags(
@@ -261,7 +285,7 @@ fn flags(
         flags.set("cloud-provider", "external");
     }
 
-    if !profile.defaults.kubelet {
+    if profile.settings == Settings::AsGiven {
         return flags.with(&choices.flags);
     }
     let findings = &mut out.findings;
@@ -272,9 +296,13 @@ fn flags(
     let name = identity::checked_name(config, facts, findings);
     let labels = identity::labels(config, facts, name.as_ref(), findings).into_iter();
     let labels = labels.map(|(key, value)| format!("{key}={value}"));
+    let addresses = match config.defaults.kubelet {
+        true => node_addresses(config, facts),
+        false => config.node.addresses.clone(),
+    };
     flags
         .set_list("hostname-override", name.as_ref())
-        .set_list("node-ip", node_addresses(config, facts))
+        .set_list("node-ip", addresses)
         .set_list("node-labels", labels);
     let mut given = choices.flags.clone();
     // The flags that were just set include the operator's values of these.

@@ -34,6 +34,7 @@ pub fn of(current: &Loaded, next: &Loaded, plan: &Report) -> Class {
 fn for_daemon(config: &NodeConfig) -> NodeConfig {
     let mut part = NodeConfig {
         daemon: config.daemon.clone(),
+        defaults: config.defaults,
         discovery: config.discovery.clone(),
         downloads: config.downloads.clone(),
         proxy: config.proxy.clone(),

@@ -1,10 +1,10 @@
-//! Waiting until the node is healthy, for `apply --wait`, `up` and `join`.
+//! Waiting until the node is healthy, for `apply --wait` and the commands that make a node.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::probes::{self, Failure, Probe};
+use super::probes::{self, Baseline, Failure, Probe};
 use super::probing;
 use crate::config::saved::Loaded;
 use crate::logging::notice::Notice;
@@ -21,6 +21,8 @@ const USUAL_START: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy)]
 pub enum Goal {
+    /// kubelet has registered the Node. The cluster may have no pod network yet.
+    Registered,
     /// Every probe passes, also one that failed before.
     Healthy,
     /// They have also gone on passing, and the daemon, if there is one, has found the generation good.
@@ -48,10 +50,13 @@ pub async fn until(
         }
         let mut failures = probing::of_health(&checker.local_problems(&watched).await);
         failures.extend(probing::beyond_health(root, &watched, None).await);
+        if let Goal::Registered = goal {
+            failures.retain(|it| !Baseline::of_new_node().skips(&it.probe));
+        }
         let since = passing_since.unwrap_or_else(Instant::now);
         passing_since = failures.is_empty().then_some(since);
         let is_proved = match goal {
-            Goal::Healthy => true,
+            Goal::Registered | Goal::Healthy => true,
             Goal::Verified if loaded.config.has_daemon() && pause::current(root).is_none() => {
                 generation.is_some_and(|it| !it.is_unverified())
             }
@@ -64,7 +69,7 @@ pub async fn until(
         }
         let missing = match goal {
             Goal::Healthy => readiness::missing_images(&loaded.config, &watched).await,
-            Goal::Verified => Vec::new(),
+            Goal::Registered | Goal::Verified => Vec::new(),
         };
         // All other failures follow from that.
         let why = match &missing[..] {
@@ -75,7 +80,9 @@ pub async fn until(
             bail!("the config is applied, but the node has not proved healthy: {why}");
         }
         let why = match goal {
-            Goal::Healthy if missing.is_empty() && began.elapsed() < USUAL_START => {
+            Goal::Registered | Goal::Healthy
+                if missing.is_empty() && began.elapsed() < USUAL_START =>
+            {
                 first_step(&failures).into()
             }
             _ => why,

@@ -1,0 +1,150 @@
+//! The `NodeConfig` that equals a running worker. No I/O.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::kubelet::{self, Flags};
+use crate::config::assets::Asset;
+use crate::config::defaults::Defaults;
+use crate::config::kubelet::Kubelet;
+use crate::config::profile::Layout;
+use crate::config::versions::Program;
+use crate::config::{Problems, yaml};
+use crate::host::running_service::{RunningService, UnitText};
+use crate::model::{containerd, unit_file};
+use crate::types::quoted;
+
+pub struct Worker<'a> {
+    /// From kubelet's certificate.
+    pub name: &'a str,
+    pub kubelet: &'a RunningService,
+    pub kubelet_config: Vec<u8>,
+    pub containerd: &'a RunningService,
+    /// Empty if there is none.
+    pub containerd_config: String,
+    /// The copies of its programs.
+    pub assets: &'a [Asset],
+}
+
+/// Refuses, each by its name, whatever the config could not say.
+pub fn translate(worker: &Worker) -> Result<Value, Problems> {
+    let mut refusals = Vec::new();
+    let mut noted = |outcome: Result<Value, Vec<String>>| {
+        outcome.map_err(|causes| refusals.extend(causes)).ok()
+    };
+    let version = |program: Program| {
+        let mut assets = worker.assets.iter();
+        assets
+            .find(|it| *it.name == *program.asset())?
+            .version
+            .as_ref()
+    };
+    let config = json!({
+        "apiVersion": "nodeboot/v1",
+        "kind": "NodeConfig",
+        // With these given, no default of a later `lock` replaces a program unasked.
+        "versions": {
+            "kubernetes": version(Program::Kubelet),
+            "containerd": version(Program::Containerd),
+            "runc": version(Program::Runc).map_or(json!("none"), |it| json!(it)),
+            "cni": "none",
+        },
+        "assets": worker.assets,
+        "defaults": Defaults::all(false),
+        "network": {"firewall": {"manage": false}},
+        "daemon": {"coordinated": true},
+        "node": {"name": worker.name},
+        "kubelet": noted(kubelet_section(worker)),
+        "containerd": noted(containerd_section(worker)),
+        "units": [noted(unit(worker.containerd)), noted(unit(worker.kubelet))],
+    });
+    match refusals.is_empty() {
+        true => Ok(config),
+        false => Err(refusals.into_iter().flat_map(Problems::one).collect()),
+    }
+}
+
+fn kubelet_section(worker: &Worker) -> Result<Value, Vec<String>> {
+    const PATH: &str = Layout::KUBELET_CONFIG;
+    let flags = Flags::parse(&worker.kubelet.arguments);
+    let mut flags = flags.map_err(|cause| vec![format!("kubelet's argument {cause}")])?;
+    if flags.take("config").as_deref() != Some(PATH) || !flags.0.contains_key("kubeconfig") {
+        let cause = format!("kubelet runs without kubeadm's --config={PATH} or --kubeconfig");
+        return Err(vec![cause]);
+    }
+    // `node.name` has it.
+    flags.take("hostname-override");
+    let documents = yaml::documents(worker.kubelet_config.clone());
+    let config = match documents
+        .map_err(|cause| vec![format!("{PATH}: {cause}")])?
+        .pop()
+    {
+        Some((_, Value::Object(config))) => config,
+        _ => return Err(vec![format!("{PATH} has no KubeletConfiguration")]),
+    };
+    let mut refusals = Vec::new();
+    if config.get("mergeDefaultEvictionSettings") == Some(&json!(true))
+        && flags.0.contains_key("eviction-hard")
+    {
+        let cause = "kubelet's flag --eviction-hard overrides mergeDefaultEvictionSettings";
+        refusals.push(format!("{cause}; remove one of them"));
+    }
+    let section = kubelet::section(config, flags);
+    let typed = serde_json::from_value::<Kubelet>(section.clone());
+    let typed = typed.map_err(|cause| vec![format!("kubelet's flags: {cause}")])?;
+    refusals.extend(typed.unknown_settings().map(|name| {
+        format!(
+            "nodeboot does not know kubelet's setting {}; remove it",
+            quoted(&name)
+        )
+    }));
+    refusals.is_empty().then_some(section).ok_or(refusals)
+}
+
+fn containerd_section(worker: &Worker) -> Result<Value, Vec<String>> {
+    let (service, mut refusals) = (worker.containerd, Vec::new());
+    let arguments = service.arguments.join(" ").replacen('=', " ", 1);
+    let usual = ["--config", "-c"].map(|flag| format!("{flag} {}", containerd::CONFIG));
+    if !arguments.is_empty() && !usual.contains(&arguments) {
+        refusals.push(format!(
+            "containerd runs with the arguments {}; move those settings into {}",
+            quoted(&service.arguments.join(" ")),
+            containerd::CONFIG
+        ));
+    }
+    if service.kill_mode != "process" {
+        let cause = "containerd.service lacks KillMode=process";
+        refusals.push(format!("{cause}, so its restart would end every container"));
+    }
+    // An empty `wholeConfig` stands for none.
+    let text = match worker.containerd_config.as_str() {
+        "" => "# containerd runs on its own defaults.\n",
+        text => text,
+    };
+    (refusals.is_empty().then(|| json!({"wholeConfig": text}))).ok_or(refusals)
+}
+
+/// The unit's own file, so that no setting of nodeboot's unit comes in.
+fn unit(service: &RunningService) -> Result<Value, Vec<String>> {
+    let name = &service.name;
+    let own_dir = format!("{name}.d");
+    let mut replacements = Vec::new();
+    for dropin in (service.dropins.iter()).filter(|it| unit_file::sets_command(&it.text)) {
+        let path = Path::new(&dropin.path);
+        if !path.parent().is_some_and(|dir| dir.ends_with(&own_dir)) {
+            let path = path.display();
+            return Err(vec![format!("{path} sets ExecStart for several units")]);
+        }
+        replacements.push(without_command(dropin));
+    }
+    Ok(json!({"name": name, "content": service.unit.text, "dropins": replacements}))
+}
+
+/// A drop-in of the same name hides the original, whose `ExecStart` would override nodeboot's.
+pub(super) fn without_command(dropin: &UnitText) -> Value {
+    let name = dropin.path.rsplit('/').next();
+    let note = "# nodeboot has taken the command out. Its flags are in the node's config.";
+    let content = format!("{note}\n{}", unit_file::without_command(&dropin.text));
+    json!({"name": name, "content": content})
+}
