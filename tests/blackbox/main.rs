@@ -23,6 +23,7 @@ mod inspect;
 mod install;
 mod invalid_configs;
 mod kops;
+mod kubeadm;
 mod large_configs;
 mod lock;
 mod manual;

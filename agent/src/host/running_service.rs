@@ -38,7 +38,7 @@ pub struct RunningService {
     /// The directories of its `PATH`.
     pub search_path: Vec<PathBuf>,
     pub needs_reload: bool,
-    started: SystemTime,
+    pub started: SystemTime,
 }
 
 impl RunningService {

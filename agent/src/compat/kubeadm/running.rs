@@ -148,3 +148,79 @@ pub(super) fn without_command(dropin: &UnitText) -> Value {
     let content = format!("{note}\n{}", unit_file::without_command(&dropin.text));
     json!({"name": name, "content": content})
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn service(name: &str, line: &str) -> RunningService {
+        let file = |path: String, text: &str| UnitText {
+            path,
+            text: text.into(),
+        };
+        RunningService {
+            name: name.into(),
+            unit: file(format!("/lib/{name}"), "[Service]\nExecStart=/a\n"),
+            dropins: vec![
+                file(
+                    format!("/lib/{name}.d/1.conf"),
+                    "[Service]\nNice=1\nExecStart=\n",
+                ),
+                file(
+                    format!("/etc/{name}.d/2.conf"),
+                    "[Service]\nExecStartPre=/b\n",
+                ),
+            ],
+            kill_mode: "process".into(),
+            program: None,
+            arguments: line.split_whitespace().map(String::from).collect(),
+            search_path: Vec::new(),
+            needs_reload: false,
+            started: std::time::UNIX_EPOCH,
+        }
+    }
+
+    fn translated(flags: &str, config: &str, containerd: &RunningService) -> Result<Value, String> {
+        let line = format!(
+            "--config {} --kubeconfig=/k {flags}",
+            Layout::KUBELET_CONFIG
+        );
+        let worker = Worker {
+            name: "w1",
+            kubelet: &service("kubelet.service", &line),
+            kubelet_config: config.into(),
+            containerd,
+            containerd_config: String::new(),
+            assets: &[],
+        };
+        translate(&worker).map_err(|problems| problems.to_string())
+    }
+
+    #[test]
+    fn only_a_dropin_that_sets_the_command_is_replaced() {
+        let containerd = service("containerd.service", "--config=/etc/containerd/config.toml");
+        let config = translated("--hostname-override=W1", "maxPods: 5", &containerd).unwrap();
+        let kubelet = json!({"config": {"maxPods": 5}, "flags": {"kubeconfig": "/k"}});
+        assert_eq!(config["kubelet"], kubelet);
+        let dropins = config["units"][1]["dropins"].as_array().unwrap();
+        assert_eq!((dropins.len(), &dropins[0]["name"]), (1, &json!("1.conf")));
+        assert!(
+            dropins[0]["content"]
+                .as_str()
+                .unwrap()
+                .ends_with("\n[Service]\nNice=1\n")
+        );
+    }
+
+    #[test]
+    fn all_that_is_not_understood_is_named_at_once() {
+        let mut containerd = service("containerd.service", "--root /data");
+        containerd.kill_mode = "control-group".into();
+        let said = translated("--brand-new=1", "alsoNew: 1", &containerd).unwrap_err();
+        for name in ["--brand-new", "alsoNew", "--root /data", "KillMode=process"] {
+            assert!(said.contains(name), "{said}");
+        }
+        let said = translated("--config=/etc/other.yaml", "{}", &containerd).unwrap_err();
+        assert!(said.contains(Layout::KUBELET_CONFIG), "{said}");
+    }
+}
