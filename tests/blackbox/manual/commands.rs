@@ -63,7 +63,8 @@ fn invocations(code: &Code, top: &Help) -> Vec<String> {
         Some("console") => Vec::from_iter(text.lines().filter_map(|it| it.strip_prefix("$ "))),
         Some(_) => Vec::new(),
     };
-    let is_command = |word: &str| top.subcommands.iter().any(|name| name == word);
+    // By itself, `kubeadm` is the real one.
+    let is_command = |word: &str| word != "kubeadm" && top.subcommands.iter().any(|it| it == word);
     let arguments = |command: &str| {
         let is_prefix = |word: &&str| *word == "sudo" || word.contains('=');
         let words = Vec::from_iter(command.split_whitespace().skip_while(is_prefix));
