@@ -56,8 +56,8 @@ pub fn unnamed_programs(current: Option<&NodeConfig>, next: &NodeConfig) -> Opti
     let new = Vec::from_iter(new.map(|(program, version)| format!("{} {version}", program.key())));
     (!new.is_empty() && next.cluster == Default::default()).then(|| {
         format!(
-            "the lock also has the defaults {}, which replace the nodes' own; to leave a program as \
-             it is, set it to `none` in `versions`",
+            "the lock also has the defaults {}, which nodes install, or refuse if their own config \
+             names other versions; to leave a program as it is, set it to `none` in `versions`",
             new.join(", ")
         )
     })
