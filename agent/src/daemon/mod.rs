@@ -9,7 +9,7 @@ mod drift_repair;
 mod endpoints;
 mod etcd_events;
 mod metrics;
-mod node_reporter;
+pub mod node_reporter;
 mod overlay;
 mod reissue;
 mod rendered;

@@ -306,6 +306,16 @@ async fn post(api: &Kubernetes, node: &Node, event: &Event) -> Result<()> {
     unless(&[StatusCode::CONFLICT], api.create(&events, &object).await).map(drop)
 }
 
+/// Takes all that the daemon has written off the Node. The daemon must have stopped.
+pub async fn clear_node(api: &Kubernetes, name: &str) -> Result<()> {
+    let Some(node) = api.node(name).await? else {
+        return Ok(());
+    };
+    withdraw_report(api, &node).await?;
+    let patch = json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
+    (api.merge_by_key(&[&node_path(name)[..], &["status"]].concat(), &patch)).await
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::join_config::{JoinConfiguration, TokenDiscovery};
 use crate::clients::cluster_info;
 use crate::clients::kubeconfig::{Access, Credential};
-use crate::clients::kubernetes::{ConfigMap, Kubernetes, VersionInfo, is_refusal};
+use crate::clients::kubernetes::{ConfigMap, Kubernetes, is_refusal};
 use crate::config::{Problems, SIZE_LIMIT, yaml};
 use crate::host::Root;
 use crate::logging;
@@ -178,10 +178,9 @@ async fn read_settings(api: &Kubernetes, node: &str) -> Result<Settings> {
     };
     let kubelet = document("kubelet-config", "kubelet").await?;
     let cluster = document("kubeadm-config", "ClusterConfiguration").await?;
-    let about: VersionInfo = api.get(&["version"]).await?.unwrap_or_default();
     let node = api.node(node).await?;
     Ok(Settings {
-        version: about.git_version.parse().map_err(Problems::one)?,
+        version: api.version().await?,
         kubelet,
         image_repository: cluster["imageRepository"].as_str().map(String::from),
         is_name_taken: node.is_some_and(|it| it.status.conditions.is_ready()),

@@ -6,10 +6,14 @@ use anyhow::{Result, bail};
 
 use super::programs::{self, Original, SHIM};
 use super::record::{Adoption, Phase};
+use crate::clients::kubeconfig::Access;
+use crate::clients::kubernetes::Kubernetes;
+use crate::cluster::rollout::report::REPORT;
 use crate::compat::kubeadm::{FLAGS_FILE, without_removed_flags};
 use crate::config::saved::Loaded;
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, Problems};
+use crate::daemon::node_reporter;
 use crate::delivery::preflight;
 use crate::engine::report::Report;
 use crate::facts::Facts;
@@ -65,6 +69,12 @@ pub async fn undo(machine: &Machine, deadline: Deadline) -> Result<Option<Report
     if let Some(failure) = report.failure() {
         bail!("{failure}; remove the cause, and run `nodeboot adopt --undo` again");
     }
+    // It must not keep a worker that is cut off from being handed back.
+    if let Err(cause) = clear_node(root, &current).await {
+        warnings.push(format!(
+            "the Node still counts as nodeboot's: {cause:#}; run `kubectl annotate node NAME {REPORT}-`"
+        ));
+    }
     fs::remove(&Path::new(&record.policies.dir).join(Policies::STAMP_FILE))?;
     reset_cleanup::remove_config(root, KUBEADM_CONFIG.path)?;
     let last = PathBuf::from(ADOPTION.path);
@@ -97,6 +107,13 @@ fn check(root: &Root, record: &Adoption) -> Result<()> {
         }
     }
     Ok(())
+}
+
+async fn clear_node(root: &Root, current: &NodeConfig) -> Result<()> {
+    let (Some(path), Some(name)) = (current.kubelet.flag("kubeconfig"), &current.node.name) else {
+        return Ok(());
+    };
+    node_reporter::clear_node(&Kubernetes::new(&Access::read(root, path)?)?, name).await
 }
 
 fn is_upgraded(program: &Original) -> Result<bool> {
