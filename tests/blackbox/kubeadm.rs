@@ -272,7 +272,10 @@ fn without_defaults_a_node_gets_only_what_its_config_gives() {
              os: {{logRotation: {{keep: 2}}}}\nnode: {{labels: {{a: b}}}}\n---\n{more}"
         )
     };
+    node.put("/etc/containerd/config.toml", TOML);
+    node.chmod("/etc/containerd/config.toml", 0o600);
     node.apply(&config(""));
+    assert!(node.tree()["/etc/containerd/config.toml"].contains("600"));
     let settings = kubelet_config(&node);
     let fields = Vec::from_iter(settings.as_object().unwrap().keys());
     assert_eq!(

@@ -16,9 +16,7 @@ use crate::host::{self, Root, kubelet_credential};
 use crate::model::{self, containerd};
 use crate::net::Deadline;
 use crate::node::change::waiting::{self, Goal};
-use crate::node::{
-    Machine, VersionCheck, apply, default_config, loading, plan, privileges, sources,
-};
+use crate::node::{Machine, VersionCheck, apply, generations, loading, plan, privileges, sources};
 use crate::pki::pin;
 use crate::stored::files::{ADOPTION, KUBEADM_CONFIG};
 use crate::types::Version;
@@ -42,10 +40,15 @@ pub async fn join(
     }
     if has_joined(root, config)? {
         log::info!("this machine has joined already, so its config stays as it is");
-        if let Some(current) = default_config::of_daemon(root).filter(|_| root.is_live()) {
-            wait(machine, config, &current, deadline).await?;
-        }
-        return Ok(Report::default());
+        let history = generations::history(root)?;
+        let is_applied = history.current().is_some() && !history.is_applying();
+        return match generations::current_config(root) {
+            _ if config.dry_run => Ok(Report::default()),
+            Ok(current) if is_applied => wait(machine, config, &current, deadline)
+                .await
+                .map(|()| Report::default()),
+            _ => apply_and_wait(machine, config, follow, deadline).await,
+        };
     }
     let (text, server) = translate(machine, config, deadline).await?;
     let loaded = kubeadm_config::merged(machine, &text, follow, deadline).await?;
@@ -67,12 +70,20 @@ pub async fn join(
     let lock = privileges::lock(root, deadline).await?;
     kubeadm_config::write(root, &text)?;
     drop(lock);
+    apply_and_wait(machine, config, follow, deadline).await
+}
 
-    let mut loaded = loading::load(machine, &follow.locations(root)?, deadline).await?;
+async fn apply_and_wait(
+    machine: &Machine,
+    config: &JoinConfiguration,
+    follow: &Follow,
+    deadline: Deadline,
+) -> Result<Report> {
+    let mut loaded = loading::load(machine, &follow.locations(&machine.root)?, deadline).await?;
     loading::resolve(machine, &mut loaded, deadline).await?;
     let (options, check) = (Options::default(), VersionCheck::Checked);
     let report = apply::apply(machine, &EtcdBackup, &loaded, options, check, deadline).await?;
-    if root.is_live() && report.failure().is_none() {
+    if report.failure().is_none() {
         wait(machine, config, &loaded, deadline).await?;
     }
     Ok(report)
@@ -158,6 +169,9 @@ async fn wait(
     loaded: &Loaded,
     deadline: Deadline,
 ) -> Result<()> {
+    if !machine.root.is_live() {
+        return Ok(());
+    }
     let deadline = deadline.or_after(config.timeout("tlsBootstrap"));
     waiting::until(Goal::Registered, machine, loaded, deadline).await
 }

@@ -38,6 +38,8 @@ pub struct RunningService {
     /// The directories of its `PATH`.
     pub search_path: Vec<PathBuf>,
     pub needs_reload: bool,
+    /// The running services that systemd stops and restarts together with it.
+    pub dependents: Vec<String>,
     pub started: SystemTime,
 }
 
@@ -66,6 +68,14 @@ impl RunningService {
         let link = process.join("exe");
         let program = link.read_link().at("read", &link)?;
         let dropins = service.dropins.into_iter();
+        let mut dependents = Vec::new();
+        for other in service
+            .dependents
+            .into_iter()
+            .filter(|it| it.ends_with(".service"))
+        {
+            dependents.extend(systemd.service(&other).await?.map(|_| other));
+        }
         Ok(Some(Self {
             name: name.into(),
             unit: UnitText::read(&root, service.file)?,
@@ -82,6 +92,7 @@ impl RunningService {
                 .collect::<Result<_>>()?,
             search_path: std::env::split_paths(&*text_lossy(path.unwrap_or_default())).collect(),
             needs_reload: service.needs_reload,
+            dependents,
             started: service.started,
         }))
     }
@@ -102,11 +113,16 @@ impl RunningService {
             .ok()
     }
 
-    /// Those of its unit's files, its environment files and `config` that it has not read yet.
-    pub fn edited_since_start(&self, config: &str) -> Vec<String> {
-        let mut paths = Vec::from_iter(self.files().map(|file| file.path.clone()));
-        paths.extend(unit_file::environment_files(&self.texts()));
-        paths.push(config.into());
+    pub fn environment_files(&self) -> Vec<String> {
+        unit_file::environment_files(&self.texts())
+    }
+
+    /// Those of its unit's files, its environment files and `configs` that it has not read yet.
+    pub fn edited_since_start(&self, configs: Vec<String>) -> Vec<String> {
+        let files = self.files().map(|file| file.path.clone());
+        let mut paths = Vec::from_iter(files.chain(self.environment_files()).chain(configs));
+        paths.sort();
+        paths.dedup();
         // A time in the future comes from a wrong clock, and no restart would get past it.
         let since_start = self.started..SystemTime::now();
         let modified = |path: &String| Path::new(path).metadata()?.modified();

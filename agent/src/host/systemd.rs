@@ -91,6 +91,8 @@ pub struct Service {
     pub file: String,
     pub dropins: Vec<String>,
     pub needs_reload: bool,
+    /// The units that stop with it.
+    pub dependents: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -249,6 +251,7 @@ impl Systemd {
             self.properties(&path).await?,
             self.properties_of(&path, SERVICE_UNIT).await?,
         );
+        let list = |name| unit.get::<Vec<String>>(name);
         let found = Service {
             pid: service.get("MainPID")?,
             started: UNIX_EPOCH + Duration::from_micros(service.get("ExecMainStartTimestamp")?),
@@ -256,6 +259,7 @@ impl Systemd {
             file: unit.get("FragmentPath")?,
             dropins: unit.get("DropInPaths")?,
             needs_reload: unit.get("NeedDaemonReload")?,
+            dependents: [list("RequiredBy")?, list("BoundBy")?, list("ConsistsOf")?].concat(),
         };
         Ok((found.pid != 0).then_some(found))
     }

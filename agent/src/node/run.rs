@@ -136,7 +136,7 @@ fn mirror_idle(config: &NodeConfig) -> Duration {
 }
 
 /// Logs warnings that also go into a report.
-pub(super) fn logged(warnings: Vec<String>) -> Vec<String> {
+pub fn logged(warnings: Vec<String>) -> Vec<String> {
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
     warnings
 }

@@ -101,7 +101,7 @@ pub fn translate(
             "ca": {"certificate": cluster.authority},
             "token": cluster.token.expose(),
         },
-        "kubelet": kubelet::section(kubelet, flags),
+        "kubelet": kubelet::section(kubelet, flags)?,
     });
     if let Some(repository) = &settings.image_repository {
         node["cluster"]["imageRepository"] = json!(repository);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::config::kubelet::{REMOVED_FLAGS, is_replaced_by_flag};
+use crate::config::kubelet::{REMOVED_FLAGS, holds_map, is_replaced_by_flag};
 use crate::types::{Fragment, Version, quoted};
 
 /// Each flag's values, in the order in which they were given.
@@ -42,7 +42,19 @@ impl Flags {
     }
 }
 
-pub fn section(mut config: Fragment, mut flags: Flags) -> Value {
+pub fn section(mut config: Fragment, mut flags: Flags) -> Result<Value, String> {
+    // A NodeConfig moves a flag that holds a map into the file, where these would add to it.
+    let merges_defaults = config.get("mergeDefaultEvictionSettings") == Some(&json!(true));
+    for flag in flags.0.keys().filter(|it| holds_map(it)) {
+        let other = match flags.0.contains_key("config-dir") {
+            true => "--config-dir",
+            false if merges_defaults && flag == "eviction-hard" => "mergeDefaultEvictionSettings",
+            false => continue,
+        };
+        return Err(format!(
+            "kubelet's flag --{flag} overrides {other}; give its value in kubelet's config instead"
+        ));
+    }
     // It has had no effect since 1.29, and would stop an upgrade to 1.35.
     flags.take("pod-infra-container-image");
     config.retain(|field, value| {
@@ -57,15 +69,15 @@ pub fn section(mut config: Fragment, mut flags: Flags) -> Value {
         [only] => (name, json!(only)),
         _ => (name, json!(values)),
     });
-    json!({"config": config, "flags": Value::from_iter(flags)})
+    Ok(json!({"config": config, "flags": Value::from_iter(flags)}))
 }
 
-/// The text of [`super::FLAGS_FILE`] without the flags that this kubelet would not start with.
+/// The text of an environment file without the flags that this kubelet would not start with.
 pub fn without_removed_flags(text: &str, kubelet: &Version) -> String {
     let mut text = text.to_owned();
     for (flag, _) in REMOVED_FLAGS.iter().filter(|it| it.1 <= kubelet.series()) {
         while let Some(start) = text.find(&format!("--{flag}=")) {
-            let length = text[start..].find([' ', '"', '\n']);
+            let length = text[start..].find([' ', '"', '\'', '\n']);
             text.replace_range(start..length.map_or(text.len(), |it| start + it), "");
         }
     }
@@ -95,7 +107,10 @@ mod tests {
             "cloud-provider": "",
             "rotate-certificates": "true",
         });
-        assert_eq!(section(Fragment::new(), read.unwrap())["flags"], expected);
+        assert_eq!(
+            section(Fragment::new(), read.unwrap()).unwrap()["flags"],
+            expected
+        );
         assert!(flags("--a=1 stray").unwrap_err().contains("stray"));
     }
 
@@ -112,10 +127,16 @@ mod tests {
             "--eviction-hard=memory.available<1Gi --feature-gates=B=true \
              --container-runtime-endpoint=unix:///a --pod-infra-container-image=pause",
         );
-        let section = section(file.as_object().unwrap().clone(), given.unwrap());
+        let section = section(file.as_object().unwrap().clone(), given.unwrap()).unwrap();
         let kept = json!({"kubeReserved": {"cpu": "1"}, "featureGates": {"A": true}});
         assert_eq!(section["config"], kept);
         assert!(section["flags"]["pod-infra-container-image"].is_null());
+        let given = flags("--config-dir=/a --kube-reserved=cpu=1").unwrap();
+        assert!(
+            super::section(Fragment::new(), given)
+                .unwrap_err()
+                .contains("--kube-reserved")
+        );
     }
 
     #[test]

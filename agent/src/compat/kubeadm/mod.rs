@@ -20,8 +20,6 @@ use crate::model::{Resources, unit_file};
 
 /// The drop-in from kubeadm's package, which has kubelet's command line.
 const DROPIN: &str = "10-kubeadm.conf";
-/// Where kubeadm keeps the flags of this node.
-pub const FLAGS_FILE: &str = "/var/lib/kubelet/kubeadm-flags.env";
 
 /// kubeadm's drop-in, if the machine has one that sets the command.
 pub fn dropin(root: &Root) -> Option<UnitText> {

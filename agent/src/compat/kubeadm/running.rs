@@ -12,7 +12,7 @@ use crate::config::profile::Layout;
 use crate::config::versions::Program;
 use crate::config::{Problems, yaml};
 use crate::host::running_service::{RunningService, UnitText};
-use crate::model::{containerd, unit_file};
+use crate::model::{containerd, join, unit_file};
 use crate::types::quoted;
 
 pub struct Worker<'a> {
@@ -65,6 +65,23 @@ pub fn translate(worker: &Worker) -> Result<Value, Problems> {
     }
 }
 
+/// Patterns for the files that kubelet takes settings from when it starts.
+pub fn kubelet_files(kubelet: &RunningService) -> Vec<String> {
+    let mut flags = Flags::parse(&kubelet.arguments).unwrap_or_default();
+    let mut path = |flag| {
+        Some(glob::Pattern::escape(
+            flags.take(flag)?.trim_end_matches('/'),
+        ))
+    };
+    let dropins = path("config-dir").map(|dir| dir + "/*.conf");
+    let files = [
+        path("config"),
+        path("image-credential-provider-config"),
+        dropins,
+    ];
+    files.into_iter().flatten().collect()
+}
+
 fn kubelet_section(worker: &Worker) -> Result<Value, Vec<String>> {
     const PATH: &str = Layout::KUBELET_CONFIG;
     let flags = Flags::parse(&worker.kubelet.arguments);
@@ -84,13 +101,11 @@ fn kubelet_section(worker: &Worker) -> Result<Value, Vec<String>> {
         _ => return Err(vec![format!("{PATH} has no KubeletConfiguration")]),
     };
     let mut refusals = Vec::new();
-    if config.get("mergeDefaultEvictionSettings") == Some(&json!(true))
-        && flags.0.contains_key("eviction-hard")
-    {
-        let cause = "kubelet's flag --eviction-hard overrides mergeDefaultEvictionSettings";
-        refusals.push(format!("{cause}; remove one of them"));
+    let certificates = flags.0.get("cert-dir").and_then(|it| it.last());
+    if certificates.is_some_and(|dir| !Path::new(join::CLIENT_CERTIFICATE).starts_with(dir)) {
+        refusals.push("kubelet's --cert-dir is not kubeadm's".into());
     }
-    let section = kubelet::section(config, flags);
+    let section = kubelet::section(config, flags).map_err(|cause| vec![cause])?;
     let typed = serde_json::from_value::<Kubelet>(section.clone());
     let typed = typed.map_err(|cause| vec![format!("kubelet's flags: {cause}")])?;
     refusals.extend(typed.unknown_settings().map(|name| {
@@ -176,6 +191,7 @@ mod tests {
             arguments: line.split_whitespace().map(String::from).collect(),
             search_path: Vec::new(),
             needs_reload: false,
+            dependents: Vec::new(),
             started: std::time::UNIX_EPOCH,
         }
     }

@@ -130,12 +130,18 @@ pub const OF_FIELDS: &[(&str, &str, Syntax)] = &[
     ("volume-stats-agg-period", "volumeStatsAggPeriod", Plain),
 ];
 
+/// Whether the flag replaces a whole map of the config file.
+pub fn holds_map(flag: &str) -> bool {
+    let mut rows = OF_FIELDS.iter().filter(|it| it.0 != "feature-gates");
+    rows.any(|it| it.0 == flag && matches!(it.2, Map(_)))
+}
+
 /// Whether kubelet, given `flag`, makes no use of this field's `value`. It merges feature gates, and
 /// takes the default of `nodeStatusReportFrequency` from the file's `nodeStatusUpdateFrequency`.
 pub fn is_replaced_by_flag(field: &str, value: &Value, flag: &str) -> bool {
     let row = OF_FIELDS.iter().find(|it| (it.0, it.1) == (flag, field));
     row.is_some_and(|(.., syntax)| match syntax {
-        Map(_) => field != "featureGates",
+        Map(_) => holds_map(flag),
         Plain => field != "nodeStatusUpdateFrequency" || *value == "0s",
         Bool | List | Taints => true,
     })

@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use choices::{Choices, lookup};
-pub use flags::{REMOVED as REMOVED_FLAGS, is_replaced_by_flag};
+pub use flags::{REMOVED as REMOVED_FLAGS, holds_map, is_replaced_by_flag};
 pub use values::{amount, seconds};
 
 use super::{Findings, at, shape};

@@ -3,9 +3,11 @@
 mod programs;
 mod record;
 mod undo;
+mod versions;
 mod worker;
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -18,15 +20,23 @@ use crate::config::Problems;
 use crate::config::saved::Loaded;
 use crate::engine::Options;
 use crate::engine::report::Report;
+use crate::host::systemd::{self, Systemd};
 use crate::host::{Root, fs, saved};
 use crate::model::tuning::Policies;
+use crate::model::{containerd, kubelet};
 use crate::net::Deadline;
 use crate::node::change::waiting::{self, Goal};
-use crate::node::{self, Machine, VersionCheck, apply, facts, loading, plan, privileges, sources};
+use crate::node::{
+    self, Machine, VersionCheck, apply, facts, generations, loading, plan, privileges, sources,
+};
 use crate::stored::files::KUBEADM_CONFIG;
 use crate::types::Mode;
 use record::{Adoption, Phase};
 use worker::RunningWorker;
+
+const SERVICES: [&str; 2] = [containerd::UNIT, kubelet::UNIT];
+/// kubelet answers its health check, and its Node is still Ready, before it has read its own state.
+const STEADY: Duration = Duration::from_secs(10);
 
 /// A worker that can be adopted, and what that would change.
 pub struct Prepared {
@@ -52,13 +62,20 @@ pub fn progress(root: &Root, follow: &Follow) -> Result<Progress> {
     };
     let is_same = record.follows == follow.exposed();
     let is_written = root.read(KUBEADM_CONFIG.path)?.is_some();
-    Ok(match record.phase {
+    // The daemon goes on after an `adopt` that was killed as it waited, and may have upgraded the worker.
+    let history = generations::history(root)?;
+    let has_gone_on = history.has_good() || history.generations.len() > 1;
+    let phase = match record.phase {
+        Phase::Adopting if has_gone_on => Phase::Adopted,
+        phase => phase,
+    };
+    Ok(match phase {
         Phase::Adopted if is_same || follow.exposed().is_empty() => Progress::Done,
         Phase::Adopted => bail!(Problems::one(
             "this worker is adopted already, with another --follow; run `nodeboot adopt --undo` first"
         )),
         Phase::Adopting if is_same && is_written => Progress::Begun,
-        Phase::Adopting | Phase::Undoing => Progress::Abandoned,
+        _ => Progress::Abandoned,
     })
 }
 
@@ -85,21 +102,16 @@ pub async fn prepare(machine: &Machine, follow: &Follow, deadline: Deadline) -> 
     }
     // The programs are the same, and kubelet's state is kept.
     plan.disruptions.clear();
-    let state = loaded.config.containerd.fragment().unwrap_or_default();
-    let state = state.get("state").and_then(|it| it.as_str());
-    let originals = worker.programs.iter().flat_map(|it| it.originals.clone());
     let record = Adoption {
         phase: Phase::Adopting,
         follows: follow.exposed(),
-        programs: originals.collect(),
+        programs: worker.programs.iter().map(|it| it.program()).collect(),
         unit_files: worker.unit_files.clone(),
         policies: resources
             .kubelet_policies
             .context("the config has no kubelet")?,
-        runtime_state: state
-            .filter(|it| !it.is_empty())
-            .unwrap_or("/run/containerd")
-            .into(),
+        flag_files: worker.flag_files.clone(),
+        runtime_state: worker.runtime_state.clone(),
     };
     Ok(Prepared {
         worker,
@@ -137,7 +149,7 @@ pub async fn finish(machine: &Machine, follow: &Follow, deadline: Deadline) -> R
     let cause = match take_over(machine, follow, deadline).await {
         Ok(report) => {
             let _lock = privileges::lock(root, deadline).await?;
-            let record = saved::read::<Adoption>(root)?.filter(|it| it.phase != Phase::Undoing);
+            let record = saved::read::<Adoption>(root)?.filter(|it| !it.phase.is_undo());
             let mut record = record.context("the adoption has been undone meanwhile")?;
             record.phase = Phase::Adopted;
             return saved::write(root, &record).map(|()| report);
@@ -148,7 +160,7 @@ pub async fn finish(machine: &Machine, follow: &Follow, deadline: Deadline) -> R
     // The time that is up may be the very cause.
     match undo(machine, Deadline::NEVER).await {
         Ok(_) => bail!("the worker was not adopted, and is kubeadm's as before: {cause:#}"),
-        Err(also) => bail!("{cause:#}; then {also:#}; run `nodeboot adopt --undo`"),
+        Err(also) => bail!("{cause:#}; handing the worker back has failed too: {also:#}"),
     }
 }
 
@@ -164,5 +176,23 @@ async fn take_over(machine: &Machine, follow: &Follow, deadline: Deadline) -> Re
         bail!("{failure}");
     }
     waiting::until(Goal::Healthy, machine, &loaded, deadline).await?;
+    wait_until_steady(&Systemd::connect(deadline).await?).await?;
     Ok(report)
+}
+
+/// Fails if containerd or kubelet ends soon after its start.
+async fn wait_until_steady(systemd: &Systemd) -> Result<()> {
+    for unit in SERVICES {
+        let first = systemd.service(unit).await?;
+        let age = first.as_ref().and_then(|it| it.started.elapsed().ok());
+        tokio::time::sleep(STEADY.saturating_sub(age.unwrap_or_default())).await;
+        let pids = [first, systemd.service(unit).await?].map(|it| Some(it?.pid));
+        if pids[0].is_none() || pids[0] != pids[1] {
+            bail!(
+                "{unit} does not keep running{}",
+                systemd::last_log_lines(unit).await
+            );
+        }
+    }
+    Ok(())
 }

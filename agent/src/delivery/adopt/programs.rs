@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::assets::{digest_of, lock};
 use crate::config::Problems;
 use crate::config::assets::Asset;
-use crate::config::versions::Program;
+use crate::config::versions;
 use crate::host::command::{self, command};
 use crate::host::fs::{self, At};
 use crate::host::running_service::RunningService;
@@ -29,7 +29,14 @@ pub struct Original {
     pub installed: PathBuf,
 }
 
-/// The files that one asset supplies.
+/// The files that one asset supplies. The main one comes first.
+#[derive(Serialize, Deserialize)]
+pub struct Program {
+    pub asset: String,
+    pub files: Vec<Original>,
+}
+
+/// Such files, and the asset that is made of them.
 pub struct Copied {
     pub asset: Asset,
     pub originals: Vec<Original>,
@@ -51,9 +58,15 @@ pub async fn find(
     let of_containerd = [("containerd", containerd.into())].into_iter();
     let mut found = Vec::new();
     for (program, files) in [
-        (Program::Kubelet, vec![("kubelet", kubelet.into())]),
-        (Program::Containerd, of_containerd.chain(helpers).collect()),
-        (Program::Runc, Vec::from_iter(on_path("runc"))),
+        (
+            versions::Program::Kubelet,
+            vec![("kubelet", kubelet.into())],
+        ),
+        (
+            versions::Program::Containerd,
+            of_containerd.chain(helpers).collect(),
+        ),
+        (versions::Program::Runc, Vec::from_iter(on_path("runc"))),
     ] {
         if let Some((_, main)) = files.first() {
             let version = version_of(main, deadline).await?;
@@ -66,7 +79,25 @@ pub async fn find(
             found.push(Copied::of(lock::placeholder((program, version)), files)?);
         }
     }
+    let files = found.iter().flat_map(|it| &it.originals);
+    for file in files.filter(|it| it.installed.ends_with(SHIM) || it.installed.ends_with("runc")) {
+        check_search_path(&runtime.search_path, &file.installed)?;
+    }
     Ok(found)
+}
+
+/// Refuses a `PATH` on which containerd would find the package's file before the copy.
+fn check_search_path(dirs: &[PathBuf], copy: &Path) -> Result<(), Problems> {
+    let name = copy.file_name().unwrap_or_default();
+    let mut paths = dirs.iter().map(|dir| dir.join(name));
+    match paths.find(|path| path == copy || path.exists()) {
+        Some(other) if other != copy => Err(Problems::one(format!(
+            "containerd's PATH would lead to {} in place of {}; put /usr/local/sbin and /usr/local/bin first",
+            other.display(),
+            copy.display()
+        ))),
+        _ => Ok(()),
+    }
 }
 
 impl Copied {
@@ -99,6 +130,13 @@ impl Copied {
         let sha256 = Sha256(hasher.0.finish().as_ref().try_into()?);
         copied.asset.sha256 = Some(PerArch::Short(sha256));
         Ok(copied)
+    }
+
+    pub fn program(&self) -> Program {
+        Program {
+            asset: self.asset.name.to_string(),
+            files: self.originals.clone(),
+        }
     }
 
     /// Makes the file that the asset is installed from.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::programs::Original;
+use super::programs::{Original, Program};
 use crate::model::tuning::Policies;
 use crate::stored::{Stored, files};
 
@@ -15,9 +15,11 @@ pub struct Adoption {
     pub phase: Phase,
     /// The locations of `--follow`, with their pins.
     pub follows: Vec<String>,
-    pub programs: Vec<Original>,
+    pub programs: Vec<Program>,
     /// The units and drop-ins without which the node could not be handed back.
     pub unit_files: Vec<String>,
+    /// The environment files that give kubelet its flags.
+    pub flag_files: Vec<String>,
     pub policies: Policies,
     /// containerd's `state`.
     pub runtime_state: PathBuf,
@@ -28,8 +30,23 @@ pub struct Adoption {
 pub enum Phase {
     Adopting,
     Adopted,
-    /// The node's programs and kubelet's state are ready for the original units.
     Undoing,
+    /// The programs are ready for the original units, and nodeboot's files may go.
+    Restoring,
+    /// Only nodeboot's state is left.
+    Restored,
+}
+
+impl Phase {
+    pub fn is_undo(self) -> bool {
+        !matches!(self, Self::Adopting | Self::Adopted)
+    }
+}
+
+impl Adoption {
+    pub fn files(&self) -> impl Iterator<Item = &Original> + Clone {
+        self.programs.iter().flat_map(|program| &program.files)
+    }
 }
 
 impl Stored for Adoption {

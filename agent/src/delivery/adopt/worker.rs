@@ -1,14 +1,16 @@
 //! Reading a running worker, and finding whether it can be adopted. Nothing here changes it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
 
 use super::programs::{self, Copied};
 use crate::compat::kubeadm::running::{self, Worker};
 use crate::config::profile::Layout;
 use crate::config::saved::Loaded;
 use crate::config::{Problems, yaml};
+use crate::host::command::{self, command};
 use crate::host::running_service::RunningService;
 use crate::host::systemd::Systemd;
 use crate::host::{self, Root, kubelet_credential};
@@ -29,6 +31,16 @@ pub struct RunningWorker {
     pub config: String,
     pub programs: Vec<Copied>,
     pub unit_files: Vec<String>,
+    pub flag_files: Vec<String>,
+    pub runtime_state: PathBuf,
+}
+
+/// containerd's settings, with its defaults and its imports.
+#[derive(Deserialize)]
+struct Dump {
+    state: PathBuf,
+    #[serde(default)]
+    imports: Vec<String>,
 }
 
 pub async fn read(root: &Root, deadline: Deadline) -> Result<RunningWorker> {
@@ -41,8 +53,23 @@ pub async fn read(root: &Root, deadline: Deadline) -> Result<RunningWorker> {
         bail!(Problems::one(cause));
     }
     let systemd = Systemd::connect(deadline).await?;
-    let (kubelet, kubelet_path) = settled(&systemd, kubelet::UNIT, Layout::KUBELET_CONFIG).await?;
-    let (runtime, runtime_path) = settled(&systemd, containerd::UNIT, containerd::CONFIG).await?;
+    let (kubelet, kubelet_path) = restartable(&systemd, kubelet::UNIT).await?;
+    let (runtime, runtime_path) = restartable(&systemd, containerd::UNIT).await?;
+    refuse_unread(root, &kubelet, running::kubelet_files(&kubelet))?;
+    // Only containerd knows what its imports come to.
+    let dump = command::run(command(&runtime_path).args(["config", "dump"]), deadline).await;
+    let dump = dump.context("containerd would not start again with its config")?;
+    let dump: Dump = toml::from_str(&dump)
+        .ok()
+        .context("`containerd config dump` names no state")?;
+    let imports =
+        (dump.imports.iter()).map(|it| Path::new(containerd::CONFIG).with_file_name("").join(it));
+    let imports = imports.map(|it| it.display().to_string());
+    refuse_unread(
+        root,
+        &runtime,
+        imports.chain([containerd::CONFIG.into()]).collect(),
+    )?;
     let Some(name) = kubelet_credential::node_name(root) else {
         let path = join::CLIENT_CERTIFICATE;
         bail!(Problems::one(format!(
@@ -66,38 +93,54 @@ pub async fn read(root: &Root, deadline: Deadline) -> Result<RunningWorker> {
         config: HEADER.to_owned() + &yaml::to_string(&config),
         programs,
         unit_files: files.map(|file| file.path.clone()).collect(),
+        flag_files: kubelet.environment_files(),
+        runtime_state: dump.state.components().collect(),
     })
 }
 
+fn restart_first(unit: &str) -> String {
+    format!(
+        "run `systemctl daemon-reload` and `systemctl restart {unit}`, and see that the node works"
+    )
+}
+
 /// A service that a restart would leave as it is, and its program.
-async fn settled(systemd: &Systemd, unit: &str, config: &str) -> Result<(RunningService, PathBuf)> {
+async fn restartable(systemd: &Systemd, unit: &str) -> Result<(RunningService, PathBuf)> {
     let Some(service) = RunningService::find(systemd, unit).await? else {
         let cause = format!(
             "{unit} does not run, and only a running worker with containerd can be adopted"
         );
         bail!(Problems::one(cause));
     };
-    let restart = format!(
-        "run `systemctl daemon-reload` and `systemctl restart {unit}`, and see that the node works"
-    );
-    let edited = service.edited_since_start(config);
-    bail!(Problems::one(match service.program.clone() {
-        None => format!("the program of {unit} was replaced after it started; {restart}"),
-        Some(_) if !edited.is_empty() => {
-            format!(
-                "{} changed after {unit} started; {restart}",
-                edited.join(" and ")
-            )
+    let mut others = service.dependents.iter().filter(|it| *it != kubelet::UNIT);
+    bail!(Problems::one(
+        match (service.program.clone(), others.next()) {
+            (None, _) => format!(
+                "the program of {unit} was replaced after it started; {}",
+                restart_first(unit)
+            ),
+            (_, Some(other)) => format!(
+                "{other} requires {unit}, and would stop with it; stop that service, or have it use Wants="
+            ),
+            (Some(program), _) if service.command().as_ref() != Some(&program) => {
+                let program = program.display();
+                format!("the ExecStart of {unit} does not name {program} itself, by its path")
+            }
+            (Some(program), _) => return Ok((service, program)),
         }
-        Some(_) if service.needs_reload => {
-            format!("systemd has not read the latest files of {unit}; {restart}")
-        }
-        Some(program) if service.command().as_ref() != Some(&program) => {
-            let program = program.display();
-            format!("the ExecStart of {unit} does not name {program} itself, by its path")
-        }
-        Some(program) => return Ok((service, program)),
-    }))
+    ))
+}
+
+/// Refuses a change that the restart would bring in unseen. `configs` may be patterns.
+fn refuse_unread(root: &Root, service: &RunningService, configs: Vec<String>) -> Result<()> {
+    let unit = &service.name;
+    let edited = service.edited_since_start(root.glob(configs.iter().map(String::as_str))?);
+    let cause = match edited.is_empty() {
+        false => format!("{} changed after {unit} started", edited.join(" and ")),
+        true if service.needs_reload => format!("systemd has not read the latest files of {unit}"),
+        true => return Ok(()),
+    };
+    bail!(Problems::one(format!("{cause}; {}", restart_first(unit))))
 }
 
 /// Refuses a worker that is not well, since nothing would show afterwards that it is unharmed.

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 
 use super::assets::{self, Binary};
 use super::resource::{
-    Check, Command, Component, Entry, Image, ImageStore, Kind, ResourceId, Retention, Spec,
-    Tolerance, Unit,
+    Check, Command, Component, Entry, Image, ImageStore, Kind, ModeRule, ResourceId, Retention,
+    Spec, Tolerance, Unit,
 };
 use super::{Builder, Resources, cni, formats, profile, proxy, units};
 use crate::config::assets::{Download, ImageName};
@@ -160,11 +160,12 @@ fn service(
     )?;
 
     let text = settings.text.clone();
-    let file = out.add(Entry::file_or_secret(
-        settings.has_credentials,
-        CONFIG,
-        text,
-    ));
+    let mut file = Entry::file_or_secret(settings.has_credentials, CONFIG, text);
+    // Unchecked text may hold a secret, so a stricter mode that the file has stays.
+    if config.containerd.whole_config().is_some() && !settings.has_credentials {
+        file.mode_rule = ModeRule::AtMost;
+    }
+    let file = out.add(file);
     // NVIDIA's toolkit saves the file again, even when it has nothing to add.
     out.tolerate(&file, Tolerance::ReformattedToml);
     let text = include_str!("../../../../units/containerd.service");
