@@ -109,17 +109,17 @@ fn own_dir() -> &'static Path {
     fs::parent(OWN_CONFIG.path.as_ref())
 }
 
-/// The documents that the config directory would have with `own`, which is named by its path there.
-pub fn config_dir_with(root: &Root, own: Document) -> Result<Vec<Document>> {
+/// The documents that the config directory would have with `own` at `own_path`.
+pub fn config_dir_with(root: &Root, own_path: &str, own: Document) -> Result<Vec<Document>> {
     let mut documents = Vec::new();
     for name in root.list(own_dir())? {
         let path = own_dir().join(&name).display().to_string();
-        if loading::is_config_name(&name) && path != own.name {
+        if loading::is_config_name(&name) && path != own_path {
             let bytes = root.read(&path)?.unwrap_or_default();
             documents.push(Document { name: path, bytes });
         }
     }
-    let place = documents.partition_point(|it| it.name < own.name);
+    let place = documents.partition_point(|it| *it.name < *own_path);
     documents.insert(place, own);
     Ok(documents)
 }
@@ -136,7 +136,8 @@ impl NodeFiles {
             .layers
             .iter()
             .map(|(layer, text)| named(&format!("cluster:{layer}"), text));
-        let local = config_dir_with(root, named(OWN_CONFIG.path, &self.own_text()))?;
+        let own = named(OWN_CONFIG.path, &self.own_text());
+        let local = config_dir_with(root, OWN_CONFIG.path, own)?;
         let mut loaded = Loaded::parse(layers.chain(local).collect())?;
         for reference in loaded.config.references() {
             if let Some(text) = self.private.get(&reference.0.to_string()) {

@@ -8,6 +8,7 @@ use crate::config::{Document, Problems};
 use crate::host::{Root, fs};
 use crate::net::Deadline;
 use crate::node::{Machine, following, generations, loading, sources};
+use crate::setup::publish::named;
 use crate::source::trust::Pinned;
 use crate::stored::files::KUBEADM_CONFIG;
 use crate::types::{Location, Mode};
@@ -61,11 +62,9 @@ impl Follow {
     }
 }
 
+/// It is not named by its path, since a message about it comes before that file exists.
 pub fn document(text: &str) -> Document {
-    Document {
-        name: KUBEADM_CONFIG.path.into(),
-        bytes: text.into(),
-    }
+    named("kubeadm's settings, as translated", text)
 }
 
 /// The config that the node would follow if it had `text` as its own.
@@ -79,7 +78,7 @@ pub async fn merged(
         &machine.root,
         sources::without_config(&machine.session, deadline),
     );
-    let mut documents = first_run::config_dir_with(root, document(text))?;
+    let mut documents = first_run::config_dir_with(root, KUBEADM_CONFIG.path, document(text))?;
     documents.extend(loading::read(root, &follow.0, &sources).await?.0);
     let mut loaded = Loaded::parse(documents)?;
     loading::resolve(machine, &mut loaded, deadline).await?;
