@@ -311,6 +311,9 @@ fn without_defaults_a_node_gets_only_what_its_config_gives() {
             .exits(2)
             .says(place);
     }
+    node.apply(&config(
+        "kubelet: {flags: {cpu-manager-policy: static, reserved-cpus: '0'}}",
+    ));
     node.apply(&config("containerd: {wholeConfig: ''}"));
     assert!(
         node.read("/etc/containerd/config.toml")

@@ -17,8 +17,11 @@ pub struct Args {
     /// Print the NodeConfig that equals this worker, and change nothing
     #[arg(long)]
     print: bool,
-    /// Hand the worker back to kubeadm
+    /// Show what would change, and change nothing
     #[arg(long, conflicts_with = "print")]
+    dry_run: bool,
+    /// Hand the worker back to kubeadm
+    #[arg(long, conflicts_with_all = ["print", "dry_run"])]
     undo: bool,
 }
 
@@ -39,22 +42,29 @@ pub async fn run(globals: &Globals, args: Args) -> Result<Exit> {
     }
     let follow = Follow::of(&args.follow, &machine.root)?;
     let progress = adopt::progress(&machine.root, &follow)?;
-    if args.print {
-        let config = match progress {
-            Progress::NotBegun => adopt::prepare(&machine, &follow, deadline)
-                .await?
-                .config()
-                .into(),
-            Progress::Done => machine.root.text(KUBEADM_CONFIG.path)?,
-            Progress::Begun | Progress::Abandoned => bail!(Problems::one(
-                "an adoption was cut short; run `nodeboot adopt` or `nodeboot adopt --undo`"
-            )),
-        };
-        let config = logging::redact(&config);
-        return output::either(globals.json, &json!({"config": config}), &config);
-    }
+    let print = |config: &str| {
+        let config = logging::redact(config);
+        output::either(globals.json, &json!({"config": config}), &config)
+    };
     match progress {
+        Progress::Done if args.print => return print(&machine.root.text(KUBEADM_CONFIG.path)?),
         Progress::Done => return unchanged("This worker is adopted already.\n"),
+        Progress::NotBegun if args.print || args.dry_run => {
+            let prepared = adopt::prepare(&machine, &follow, deadline).await?;
+            return match args.print {
+                true => print(prepared.config()),
+                false => output::either(
+                    globals.json,
+                    &prepared.plan,
+                    &plan::describe(&prepared.plan),
+                ),
+            };
+        }
+        _ if args.print || args.dry_run => bail!(Problems::one(format!(
+            "{}; {}",
+            adopt::UNFINISHED,
+            adopt::unfinished(&machine.root).unwrap_or_default()
+        ))),
         Progress::Begun => log::info!("finishing an adoption that was cut short"),
         Progress::NotBegun | Progress::Abandoned => {
             adopt::undo(&machine, deadline).await?;

@@ -25,7 +25,7 @@ pub fn rewritten(mut words: Vec<OsString>) -> Vec<OsString> {
         .into_iter()
         .find(|it| program == Some(it.as_ref()))
     {
-        words.insert(1, name.into());
+        words.splice(..1, ["nodeboot".into(), name.into()]);
     }
     if let Some(start) = words.iter().position(|word| word == KUBEADM) {
         let rest = words.split_off(start + 1);

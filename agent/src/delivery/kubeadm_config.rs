@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::first_run;
-use crate::config::saved::Loaded;
+use crate::config::saved::{Feed, Loaded};
 use crate::config::{Document, Problems};
 use crate::host::{Root, fs};
 use crate::net::Deadline;
@@ -52,6 +52,15 @@ impl Follow {
         self.0.iter().map(Pinned::expose).collect()
     }
 
+    /// For the plan of a config that is not in its directory yet.
+    pub fn feed(&self, root: &Root) -> Result<Feed> {
+        let locations = self.locations(root)?.iter().map(Pinned::expose).collect();
+        Ok(Feed {
+            locations,
+            facts: None,
+        })
+    }
+
     /// All of the node's locations, in the order in which they merge.
     pub fn locations(&self, root: &Root) -> Result<Vec<Pinned>> {
         let own = Pinned {
@@ -81,6 +90,7 @@ pub async fn merged(
     let mut documents = first_run::config_dir_with(root, KUBEADM_CONFIG.path, document(text))?;
     documents.extend(loading::read(root, &follow.0, &sources).await?.0);
     let mut loaded = Loaded::parse(documents)?;
+    loaded.feed = follow.feed(root)?;
     loading::resolve(machine, &mut loaded, deadline).await?;
     Ok(loaded)
 }

@@ -142,7 +142,7 @@ async fn translate(
     let settings = cluster.settings(&name, deadline).await?;
     if settings.is_name_taken {
         bail!(Problems::one(format!(
-            "the cluster has a Ready Node named {name} already; give this machine another name, or delete that Node"
+            "the cluster has a Ready Node named {name} already; give this machine another name, or if it was that node, delete the Node"
         )));
     }
     let node = join::translate(config, &cluster, &settings, &patches, &local);

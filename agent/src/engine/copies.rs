@@ -21,6 +21,11 @@ pub fn original(root: &Root, path: &AbsolutePath) -> Result<PathBuf> {
     root.locate(format!("{}/{}", ORIGINALS.path, name.as_str()))
 }
 
+/// Deletes what was at `path` before nodeboot, so that what is there now takes its place for good.
+pub fn discard_original(root: &Root, path: &AbsolutePath) -> Result<()> {
+    fs::remove(&original(root, path)?)
+}
+
 /// Makes `real` the original of `path`. The caller flushes the directories in `touched`.
 pub fn save_original(
     root: &Root,

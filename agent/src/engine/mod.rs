@@ -42,6 +42,7 @@ use report::{Failure, Report};
 use run::Run;
 use summary::{report, save_report};
 
+pub use copies::discard_original;
 pub use inventory::{Inventory, installed_downloads};
 pub use kinds::certificate::pinned_certificates;
 pub use prune::{Pruning, Rejected};

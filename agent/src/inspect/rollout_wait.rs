@@ -91,9 +91,13 @@ fn show(tally: &Tally, bar: &ProgressBar, logged: &mut BTreeMap<String, String>)
     );
     bar.set_length(all as u64);
     bar.set_position(done as u64);
+    let hint = match done + lines.len() {
+        0 => "; they find it at their next poll",
+        _ => "",
+    };
     lines.push((
         String::new(),
-        format!("{done} of {all} nodes have the config"),
+        format!("{done} of {all} nodes have the config{hint}"),
     ));
     for (name, line) in lines {
         if bar.is_hidden() && logged.insert(name, line.clone()).as_ref() != Some(&line) {

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Inspection;
 use crate::cluster::etcd::commands::Overview;
 use crate::daemon::status::{ChangeStatus, Event, Pending, Phase};
+use crate::delivery::adopt;
 use crate::facts::member_list::Addresses;
 use crate::host::enablement::existing_links;
 use crate::host::saved;
@@ -75,6 +76,7 @@ impl Status {
             })
         };
         let mut warnings = node.unreadable.clone();
+        warnings.extend(adopt::unfinished(root).map(|fix| format!("{}; {fix}", adopt::UNFINISHED)));
         if let Some(loaded) = &node.loaded {
             warnings.extend(following::warnings(root, loaded));
         }

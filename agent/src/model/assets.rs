@@ -40,16 +40,17 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
 
 fn version_problem(config: &NodeConfig, program: Program) -> Option<String> {
     const LOCK: &str = "run `nodeboot lock` and pass its output as another --config";
+    const AGREE: &str = "if the lock is another config's, give this key the same value in both";
     let asset = config.asset(program.asset());
     let locked = asset.and_then(|asset| asset.version.as_ref());
     match (config.versions.wanted(program), locked) {
         (Some(Wanted::Version(wanted)), Some(locked)) if wanted != locked => Some(format!(
-            "is {wanted}, but the hashes are for {locked}; {LOCK}"
+            "is {wanted}, but the hashes are for {locked}; {LOCK}, or {AGREE}"
         )),
         // `lock` writes no path, so such an asset is no leftover of an earlier lock.
-        (Some(Wanted::None), Some(_)) if !asset.is_some_and(|it| it.is_local()) => {
-            Some(format!("is none, but it is still locked; {LOCK}"))
-        }
+        (Some(Wanted::None), Some(_)) if !asset.is_some_and(|it| it.is_local()) => Some(format!(
+            "is none, but it is still locked; {LOCK}, or {AGREE}"
+        )),
         (Some(Wanted::Version(_)), _) if asset.is_none() && config.binary(program).is_none() => {
             Some(format!("is not locked to a download yet; {LOCK}"))
         }

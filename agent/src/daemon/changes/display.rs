@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::observation;
 use super::polling::Reading;
 use crate::cluster::rollout::report::{Report, Request};
 use crate::cluster::rollout::standalone::START_A_COORDINATOR;
@@ -100,11 +101,13 @@ impl Shown<'_> {
             let answer = grant.answer.iter().filter(|answer| answer.id == *id);
             failures.extend(answer.flat_map(|answer| answer.failures.clone()));
         }
-        let (failing, skipped) = match (&self.file.state, self.baseline) {
+        let (failing, mut skipped) = match (&self.file.state, self.baseline) {
             (_, Some(baseline)) => baseline.split(&failures),
             (State::Done { skipped, .. }, None) => (Vec::new(), skipped.clone()),
             _ => Default::default(),
         };
+        // A daemon that has yet to poll has found no fault.
+        skipped.retain(|it| Some(it) != observation::of_source(None).as_ref());
         let messages =
             |list: Vec<Failure>| list.into_iter().map(|it| probes::describe(&[it])).collect();
         ChangeStatus {

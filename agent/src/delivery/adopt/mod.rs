@@ -34,6 +34,7 @@ use crate::types::Mode;
 use record::{Adoption, Phase};
 use worker::RunningWorker;
 
+pub const UNFINISHED: &str = "`nodeboot adopt` has begun here, and has not finished";
 const SERVICES: [&str; 2] = [containerd::UNIT, kubelet::UNIT];
 /// kubelet answers its health check, and its Node is still Ready, before it has read its own state.
 const STEADY: Duration = Duration::from_secs(10);
@@ -62,14 +63,7 @@ pub fn progress(root: &Root, follow: &Follow) -> Result<Progress> {
     };
     let is_same = record.follows == follow.exposed();
     let is_written = root.read(KUBEADM_CONFIG.path)?.is_some();
-    // The daemon goes on after an `adopt` that was killed as it waited, and may have upgraded the worker.
-    let history = generations::history(root)?;
-    let has_gone_on = history.has_good() || history.generations.len() > 1;
-    let phase = match record.phase {
-        Phase::Adopting if has_gone_on => Phase::Adopted,
-        phase => phase,
-    };
-    Ok(match phase {
+    Ok(match phase(root, &record)? {
         Phase::Adopted if is_same || follow.exposed().is_empty() => Progress::Done,
         Phase::Adopted => bail!(Problems::one(
             "this worker is adopted already, with another --follow; run `nodeboot adopt --undo` first"
@@ -79,11 +73,33 @@ pub fn progress(root: &Root, follow: &Follow) -> Result<Progress> {
     })
 }
 
+fn phase(root: &Root, record: &Adoption) -> Result<Phase> {
+    // The daemon goes on after an `adopt` that was killed as it waited, and may have upgraded the worker.
+    let history = generations::history(root)?;
+    let has_gone_on = history.has_good() || history.generations.len() > 1;
+    Ok(match record.phase {
+        Phase::Adopting if has_gone_on => Phase::Adopted,
+        phase => phase,
+    })
+}
+
+/// What to do about it, if [`UNFINISHED`] holds.
+pub fn unfinished(root: &Root) -> Option<&'static str> {
+    match phase(root, &saved::read(root).ok()??).ok()? {
+        Phase::Adopted => None,
+        Phase::Adopting => {
+            Some("unless it still runs, run it again, or run `nodeboot adopt --undo`")
+        }
+        _ => Some("unless it still runs, run `nodeboot adopt --undo` again"),
+    }
+}
+
 /// Changes nothing.
 pub async fn prepare(machine: &Machine, follow: &Follow, deadline: Deadline) -> Result<Prepared> {
     let root = &machine.root;
     let worker = worker::read(root, deadline).await?;
-    let loaded = Loaded::parse(vec![kubeadm_config::document(&worker.config)])?;
+    let mut loaded = Loaded::parse(vec![kubeadm_config::document(&worker.config)])?;
+    loaded.feed = follow.feed(root)?;
     loading::conceal_secrets(&loaded);
     let resources = node::render(&loaded, &facts::gather(machine, &loaded, deadline).await?)?;
     let watched = plan::diff(machine, &loaded, deadline).await?.watched;
@@ -176,12 +192,14 @@ async fn take_over(machine: &Machine, follow: &Follow, deadline: Deadline) -> Re
         bail!("{failure}");
     }
     waiting::until(Goal::Healthy, machine, &loaded, deadline).await?;
-    wait_until_steady(&Systemd::connect(deadline).await?).await?;
+    wait_until_steady().await?;
     Ok(report)
 }
 
 /// Fails if containerd or kubelet ends soon after its start.
-async fn wait_until_steady(systemd: &Systemd) -> Result<()> {
+async fn wait_until_steady() -> Result<()> {
+    // The wait is short, and must not pass for a timeout of systemd's.
+    let systemd = Systemd::connect(Deadline::NEVER).await?;
     for unit in SERVICES {
         let first = systemd.service(unit).await?;
         let age = first.as_ref().and_then(|it| it.started.elapsed().ok());

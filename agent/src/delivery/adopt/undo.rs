@@ -14,7 +14,7 @@ use crate::config::versions::Program;
 use crate::config::{NodeConfig, Problems};
 use crate::daemon::node_reporter;
 use crate::delivery::preflight;
-use crate::engine::report::Report;
+use crate::engine::{self, report::Report};
 use crate::host::lock::RunLock;
 use crate::host::systemd::{Job, Systemd};
 use crate::host::{Root, fs, node_identity, reset_cleanup, saved};
@@ -61,7 +61,7 @@ pub async fn undo(machine: &Machine, deadline: Deadline) -> Result<Option<Report
     report.warnings.extend(run::logged(left));
     fs::remove(&last)?;
     fs::remove_if_empty(fs::parent(&last));
-    (wait_until_steady(&systemd).await)
+    (wait_until_steady().await)
         .context("the worker has its own files again, but does not run on them")?;
     Ok(Some(report))
 }
@@ -94,6 +94,15 @@ async fn restore(
     let mut report = reset::remove_resources(machine, kept, lock, deadline).await?;
     if let Some(failure) = report.failure() {
         bail!("{failure}");
+    }
+    // Only a program that was upgraded in its place still has one.
+    for file in record.files().filter(|it| it.installed == it.path) {
+        let path = file
+            .path
+            .to_string_lossy()
+            .parse()
+            .map_err(anyhow::Error::msg)?;
+        engine::discard_original(root, &path)?;
     }
     // A worker that is cut off must still be handed back.
     warnings.extend(clear_node(root, &current).await.err().map(|cause| {

@@ -9,6 +9,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::{Check, Findings, Severity};
 use crate::clients::kubeconfig::Access;
+use crate::compat::kubeadm;
 use crate::config::saved::Loaded;
 use crate::host::{kubelet_credential, saved, systemd};
 use crate::inspect::Inspection;
@@ -224,7 +225,10 @@ pub fn runs(node: &Inspection, findings: &mut Findings) {
     if let Some(error) = &status.run_error {
         findings.error(Check::Run, format!("the last run failed: {error}"), fix);
     } else if status.generation.is_none() {
-        let fix = "run `nodeboot apply --config LOCATION`";
+        let fix = match kubeadm::dropin(&node.machine.root) {
+            Some(_) => "if this is a worker that kubeadm made, run `nodeboot adopt`",
+            None => "run `nodeboot apply --config LOCATION`",
+        };
         findings.warning(Check::Run, "nodeboot has applied nothing here", fix);
     }
     for error in node.diff.iter().flat_map(|diff| &diff.report.errors) {

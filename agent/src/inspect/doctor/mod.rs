@@ -10,6 +10,7 @@ mod sandboxes;
 use serde::Serialize;
 
 use super::Inspection;
+use crate::delivery::adopt;
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
@@ -101,6 +102,9 @@ impl Findings {
 pub async fn diagnose(node: &Inspection) -> Findings {
     let mut findings = Findings::default();
     note_skipped(node, &mut findings);
+    if let Some(fix) = adopt::unfinished(&node.machine.root) {
+        findings.error(Check::Run, adopt::UNFINISHED, fix);
+    }
     local::disks(node, &mut findings);
     local::certificates(node, &mut findings);
     if node.machine.root.is_live() {

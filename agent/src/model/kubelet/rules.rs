@@ -73,6 +73,11 @@ impl<'a> Rules<'a> {
         }
     }
 
+    /// To [`Self::is_set`], the CPU `0` would be an empty duration.
+    fn reserves_cpus(&self) -> bool {
+        (self.get("reservedSystemCPUs").as_str()).is_some_and(|cpus| !cpus.is_empty())
+    }
+
     fn seconds(&self, path: &str) -> Option<f64> {
         seconds(self.get(path).as_str()?)
     }
@@ -214,7 +219,7 @@ impl<'a> Rules<'a> {
             if kinds.contains(kind) && !has_cgroup {
                 self.refuse(PATH, &format!("`{kind}` needs `{cgroup}`"));
             }
-            if has_cgroup && self.is_set("reservedSystemCPUs") {
+            if has_cgroup && self.reserves_cpus() {
                 let message = "it cannot go with `reservedSystemCPUs`, which `tuning.cpuManager.reservedCpus` sets too";
                 self.refuse(cgroup, message);
             }
@@ -267,9 +272,8 @@ impl<'a> Rules<'a> {
             self.refuse("cpuManagerPolicyOptions", message);
         }
         let has_cpu = |map| self.get(map)["cpu"].as_str().and_then(amount) > Some(0.0);
-        let is_reserved = has_cpu("kubeReserved")
-            || has_cpu("systemReserved")
-            || self.is_set("reservedSystemCPUs");
+        let is_reserved =
+            has_cpu("kubeReserved") || has_cpu("systemReserved") || self.reserves_cpus();
         if is_static && !is_reserved {
             let message = "the `static` policy needs some reserved CPU";
             self.refuse_among(&["cpuManagerPolicy", "kubeReserved"], message);
