@@ -145,7 +145,7 @@ impl Patcher<'_> {
             (labels[CORDONED], spec["unschedulable"]) = (json!(""), json!(true));
         }
         let waiting = match slot.phase {
-            Phase::Draining => Some("its pods to leave"),
+            Phase::Draining => Some("the eviction of its pods"),
             Phase::Probing => Some("the coordinator's probes"),
             Phase::Granted => None,
         };

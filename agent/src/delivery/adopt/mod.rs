@@ -64,6 +64,10 @@ pub fn progress(root: &Root, follow: &Follow) -> Result<Progress> {
     let is_same = record.follows == follow.exposed();
     let is_written = root.read(KUBEADM_CONFIG.path)?.is_some();
     Ok(match phase(root, &record)? {
+        Phase::Adopted if !is_written => bail!(Problems::one(format!(
+            "this worker is adopted, but {} is gone; put it back, or run `nodeboot adopt --undo` first",
+            KUBEADM_CONFIG.path
+        ))),
         Phase::Adopted if is_same || follow.exposed().is_empty() => Progress::Done,
         Phase::Adopted => bail!(Problems::one(
             "this worker is adopted already, with another --follow; run `nodeboot adopt --undo` first"
