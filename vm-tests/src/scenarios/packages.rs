@@ -28,12 +28,12 @@ pub fn run(lab: &Lab) -> Result<()> {
     lab.step("OpenTofu validates the AWS example", || aws_example(lab))?;
     lab.step("Packer accepts the template", || packer(lab, &guest))?;
     lab.step("Ignition accepts its format", || ignition(lab))?;
-    lab.step("SHA256SUMS covers both binaries and four packages", || {
+    lab.step("SHA256SUMS covers the binaries, packages and images", || {
         let checked = isolated("sha256sum")
             .args(["-c", "SHA256SUMS"])
             .current_dir(&dist)
             .run()?;
-        ensure!(checked.lines().count() == 6, "it has {checked}");
+        ensure!(checked.lines().count() == 8, "it has {checked}");
         Ok(())
     })?;
     deb(lab, &guest, &dist)?;
