@@ -25,6 +25,7 @@ pub fn rewritten(mut words: Vec<OsString>) -> Vec<OsString> {
         .into_iter()
         .find(|it| program == Some(it.as_ref()))
     {
+        // A usage line would otherwise have the name twice.
         words.splice(..1, ["nodeboot".into(), name.into()]);
     }
     if let Some(start) = words.iter().position(|word| word == KUBEADM) {
@@ -108,7 +109,7 @@ mod tests {
             rewritten(
                 "./nodeup -conf a -retries -1 --v=8 -logtostderr -vmodule x=1 -dryrun -json=0"
             ),
-            "./nodeup nodeup --conf=a --retries=-1 --v=8 --dryrun"
+            "nodeboot nodeup --conf=a --retries=-1 --v=8 --dryrun"
         );
         assert_eq!(
             rewritten("nodeboot --root nodeup nodeup -dryrun -dryrun=false -conf=a"),

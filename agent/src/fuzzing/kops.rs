@@ -108,7 +108,7 @@ fn flags(data: &[u8]) -> Option<()> {
     let words = words.map(|word| OsString::from_vec(word.into()));
     let given = Vec::from_iter(["./nodeup".into()].into_iter().chain(words));
     let rewritten = go_flags::rewritten(given.clone());
-    assert_eq!(rewritten[..2], ["./nodeup", "nodeup"]);
+    assert_eq!(rewritten[..2], ["nodeboot", "nodeup"]);
     assert!(rewritten.len() <= given.len() + 1);
     Some(())
 }
