@@ -137,7 +137,11 @@ impl Call<'_> {
             libc::SYS_symlinkat => ("link", self.text(rdx)?),
             libc::SYS_unlink | libc::SYS_rmdir => ("remove", self.text(rdi)?),
             libc::SYS_unlinkat => ("remove", self.text(rsi)?),
-            libc::SYS_sendmsg => ("ask systemd for", self.method(rsi)?.into()),
+            libc::SYS_sendto => ("ask systemd for", self.method(rsi, rdx)?.into()),
+            libc::SYS_sendmsg => {
+                let (address, length) = self.first_buffer(rsi)?;
+                ("ask systemd for", self.method(address, length)?.into())
+            }
             _ => return None,
         };
         Some(format!("{verb} {}", without_random_names(&object)))
@@ -162,12 +166,17 @@ impl Call<'_> {
         path.is_absolute().then(|| path.display().to_string())
     }
 
-    /// The D-Bus method that the `msghdr` at `header` calls.
-    fn method(&self, header: u64) -> Option<&'static str> {
+    /// The address and the length of what the `msghdr` at `header` sends first.
+    fn first_buffer(&self, header: u64) -> Option<(u64, u64)> {
         let word = |address: u64| Some(u64::from_ne_bytes(*self.bytes(address)?.first_chunk()?));
         let vector = word(header + std::mem::offset_of!(libc::msghdr, msg_iov) as u64)?;
         let length = word(vector + std::mem::offset_of!(libc::iovec, iov_len) as u64)?;
-        let mut message = self.bytes(word(vector)?)?;
+        Some((word(vector)?, length))
+    }
+
+    /// The D-Bus method that the message at `address` calls.
+    fn method(&self, address: u64, length: u64) -> Option<&'static str> {
+        let mut message = self.bytes(address)?;
         message.truncate(length as usize);
         let mut strings = message.split(|byte| *byte == 0);
         strings.find_map(|string| {

@@ -105,6 +105,10 @@ impl Fixture {
             let steps = fixture
                 .attempt_traced(operation, "", "")?
                 .success("nodeboot")?;
+            ensure!(
+                steps.contains("ask systemd for"),
+                "the tracer saw no call to systemd: {steps}"
+            );
             let (steps, after) = (
                 steps.lines().map(String::from).collect(),
                 fixture.observe()?,
