@@ -24,7 +24,7 @@ pub enum Trust {
 pub struct ControlPlane {
     pub guest: Guest,
     pub kubectl: Kubectl,
-    ca_certificate: String,
+    pub ca_certificate: String,
     pub ca_sha256: String,
 }
 
@@ -57,10 +57,7 @@ impl ControlPlane {
         guest.write("/etc/systemd/system/etcd.service", etcd)?;
         guest.run("systemctl enable containerd etcd kubelet; systemctl start containerd etcd")?;
         in_parallel(images(), |image| {
-            guest.run_with_file(
-                "ctr --namespace k8s.io images import -",
-                &lab.payload.image(image)?.path,
-            )
+            guest.import_image(&lab.payload.image(image)?.path)
         })?;
 
         // With one of each there is nobody to elect, and on a busy host a late renewal is fatal.
@@ -78,6 +75,17 @@ impl ControlPlane {
             ca_sha256: printed_pin(&output)?.into(),
             guest,
         })
+    }
+
+    /// The API server's host and port.
+    pub fn endpoint(&self) -> String {
+        format!("{}:6443", self.guest.address())
+    }
+
+    /// What follows `kubeadm join` in the line that `kubeadm init` prints.
+    pub fn join_arguments(&self) -> String {
+        let (endpoint, pin) = (self.endpoint(), &self.ca_sha256);
+        format!("{endpoint} --token {TOKEN} --discovery-token-ca-cert-hash sha256:{pin}")
     }
 
     /// The whole config of a worker of this cluster, but for what `nodeboot lock` adds.
@@ -105,7 +113,7 @@ impl ControlPlane {
         };
         Ok(json!({
             "versions": lab.payload.versions(containerd)?,
-            "cluster": {"endpoint": format!("https://{}:6443", self.guest.address()), "ca": ca, "token": TOKEN},
+            "cluster": {"endpoint": format!("https://{}", self.endpoint()), "ca": ca, "token": TOKEN},
             "network": {"bridge": {"podCidrs": [pod_cidr]}},
             "containerd": {"pauseImage": Image::Pause.name()},
             "images": lab.payload.images(&[Image::Pause, Image::Busybox])?,

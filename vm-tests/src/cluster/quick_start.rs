@@ -127,10 +127,11 @@ impl Guest {
     }
 }
 
-/// The lines that only one of the texts has.
-fn differing_lines(before: &str, after: &str) -> String {
+/// The lines that only one of the texts has, marked as in a diff.
+pub fn differing_lines(before: &str, after: &str) -> String {
     let [before, after] = [before, after].map(|it| BTreeSet::from_iter(it.lines()));
-    Vec::from_iter(before.symmetric_difference(&after).copied()).join("\n")
+    let marked = |line: &&str| format!("{} {line}", if before.contains(line) { '-' } else { '+' });
+    Vec::from_iter(before.symmetric_difference(&after).map(marked)).join("\n")
 }
 
 /// Starts a pod on `node` that serves its client's address and a large file, and a Service for it.

@@ -105,6 +105,12 @@ impl Guest {
             .map(drop)
     }
 
+    /// Gives the guest's containerd the image in an archive of the host.
+    pub fn import_image(&self, archive: &Path) -> Result<()> {
+        self.run_with_file("ctr --namespace k8s.io images import -", archive)
+            .map(drop)
+    }
+
     /// Waits for the end of a unit that has `RemainAfterExit`. Its journal stands for standard error.
     pub fn outcome_of(&self, unit: &str, seconds: u64) -> Result<Outcome> {
         let show = format!("systemctl show {unit} --value -p");

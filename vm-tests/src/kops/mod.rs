@@ -6,7 +6,7 @@ pub mod controller;
 mod differences;
 pub mod instance;
 mod observed;
-mod syntax;
+pub mod syntax;
 
 use std::path::Path;
 

@@ -7,14 +7,15 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::cluster::fleet::{Fleet, Layout, SLOT};
+use crate::kubectl::Kubectl;
 use crate::lab::Lab;
 use crate::payload::{Containerd, Image, KUBERNETES};
 use crate::process::Run;
 use crate::wait::{in_parallel, wait_for};
 
 pub const OLD: &str = "1.33.4";
-const REPLICAS: usize = 3;
-pub(super) const MIN_AVAILABLE: usize = 2;
+pub const REPLICAS: usize = 3;
+pub const MIN_AVAILABLE: usize = 2;
 
 pub fn run(lab: &Lab) -> Result<()> {
     lab.payload.kubernetes(OLD)?;
@@ -31,7 +32,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     let fleet = Fleet::start(lab, layout)?;
     let (control_plane, worker) = (&fleet.control_plane, &fleet.workers[0]);
     lab.step("a Deployment with a PodDisruptionBudget runs", || {
-        deploy(&fleet)
+        deploy(&fleet.kubectl)
     })?;
     lab.step("a node cannot grant itself a slot", || {
         let mut label = lab.payload.kubernetes(KUBERNETES).and_then(|bin| worker.upload(&bin.join("kubectl"), "/root/kubectl"))
@@ -117,7 +118,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     )
 }
 
-pub(super) fn deploy(fleet: &Fleet) -> Result<()> {
+pub fn deploy(kubectl: &Kubectl) -> Result<()> {
     let selector = json!({"matchLabels": {"app": "web"}});
     // It takes its time to be ready, so that evicting too fast would show.
     let script =
@@ -128,19 +129,25 @@ pub(super) fn deploy(fleet: &Fleet) -> Result<()> {
     });
     let spread = json!({"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector});
     let pod = json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container], "topologySpreadConstraints": [spread]}});
-    fleet.kubectl.apply(&json!({
+    kubectl.apply(&json!({
         "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"},
         "spec": {"replicas": REPLICAS, "selector": selector, "template": pod},
     }))?;
-    fleet.kubectl.apply(&json!({
+    kubectl.apply(&json!({
         "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "web"},
         "spec": {"minAvailable": MIN_AVAILABLE, "selector": selector},
     }))?;
     wait_for("all its pods are ready", 180, || {
-        let ready = &fleet.kubectl.get("deployment/web")?["status"]["readyReplicas"];
+        let ready = &kubectl.get("deployment/web")?["status"]["readyReplicas"];
         ensure!(*ready == REPLICAS, "{ready} are");
         Ok(())
     })
+}
+
+/// Whether the pod counts for its PodDisruptionBudget.
+pub fn serves(pod: &Value) -> bool {
+    pod["metadata"]["deletionTimestamp"].is_null()
+        && pod["status"]["containerStatuses"][0]["ready"] == true
 }
 
 /// Looks at the cluster until every node has the new version, and fails at any breach.
@@ -161,11 +168,7 @@ fn watch_rollout(fleet: &Fleet) -> Result<()> {
                 .to_owned()
         };
         pods_seen.extend(pods.iter().map(|pod| name(pod)));
-        let serves = |pod: &&&Value| {
-            pod["metadata"]["deletionTimestamp"].is_null()
-                && pod["status"]["containerStatuses"][0]["ready"] == true
-        };
-        let serving = pods.iter().filter(serves).count();
+        let serving = pods.iter().filter(|pod| serves(pod)).count();
         ensure!(
             serving >= MIN_AVAILABLE,
             "only {serving} pods serve: {}",

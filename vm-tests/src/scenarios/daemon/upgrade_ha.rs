@@ -34,7 +34,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     let pinned = lab.step(
         "a Deployment has a PodDisruptionBudget, and another tolerates the cordon",
         || {
-            deploy(fleet)?;
+            deploy(&fleet.kubectl)?;
             pin_a_pod(fleet, first)
         },
     )?;
