@@ -19,6 +19,7 @@ mod install;
 mod inventory;
 mod kernel;
 mod kops;
+mod kubeadm;
 mod monitoring;
 mod packages;
 mod pools;
@@ -92,6 +93,11 @@ pub const SCENARIOS: &[Scenario] = &[
     core("alert-rules", monitoring::rules, "promtool passes the tests of the shipped alert rules"),
     extended("monitoring", monitoring::run, "Prometheus fires the alerts for a read-only store and for lost quorum, and none for a healthy cluster"),
     core("worker", worker::run, "Blank guests join a kubeadm cluster, with containerd 1.7 and 2.x, and stay in it"),
+    core("adopt-worker", kubeadm::adopt::run, "A running kubeadm worker is adopted and handed back, also past kills, and neither its settings nor its containers change"),
+    extended("adopt-faults", kubeadm::adopt_faults::run, "An adoption that fails, an undo over a reboot, a pod with its own CPU, and programs that are in /usr/local already"),
+    extended("kubeadm-rollout", kubeadm::rollout::run, "On a kubeadm cluster, the coordinator takes two adopted workers from 1.33 to 1.34, stops a harmful config, and leaves a third alone"),
+    extended("kubeadm-join", kubeadm::join::run, "Ten JoinConfigurations give kubelet the same settings as the real kubeadm does, bad joins are refused, and a blank guest joins"),
+    extended("capi-worker", kubeadm::capi::run, "A VM with no Kubernetes in it joins from Cluster API's bootstrap data, and its start-up taint stays away"),
     core("units", units::run, "Units start, restart once, fail, queue and are pruned under a real systemd"),
     core("unit-text", unit_text::run, "Any text reaches a program as its argument or variable, through a real systemd"),
     core("apt", apt::run, "Packages install despite a held lock, a torn install and bad repositories"),

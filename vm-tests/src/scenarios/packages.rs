@@ -28,14 +28,17 @@ pub fn run(lab: &Lab) -> Result<()> {
     lab.step("OpenTofu validates the AWS example", || aws_example(lab))?;
     lab.step("Packer accepts the template", || packer(lab, &guest))?;
     lab.step("Ignition accepts its format", || ignition(lab))?;
-    lab.step("SHA256SUMS covers the binaries, packages and images", || {
-        let checked = isolated("sha256sum")
-            .args(["-c", "SHA256SUMS"])
-            .current_dir(&dist)
-            .run()?;
-        ensure!(checked.lines().count() == 8, "it has {checked}");
-        Ok(())
-    })?;
+    lab.step(
+        "SHA256SUMS covers the binaries, packages and images",
+        || {
+            let checked = isolated("sha256sum")
+                .args(["-c", "SHA256SUMS"])
+                .current_dir(&dist)
+                .run()?;
+            ensure!(checked.lines().count() == 8, "it has {checked}");
+            Ok(())
+        },
+    )?;
     deb(lab, &guest, &dist)?;
     lab.step("rpm reads both .rpm files", || rpm(&dist))?;
     lab.step("the arm64 binary applies a config under qemu-user", || {
