@@ -72,7 +72,7 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
             // The system's own unit goes on running, without our drop-ins.
             Some(Detail::Unit { inputs, .. }) => {
                 let name: UnitName = id.name.parse().map_err(anyhow::Error::msg)?;
-                let goes = |input| ids.contains(&input) && !run.owned_by(input).is_empty();
+                let goes = |input| ids.contains(&input) && still_owns_a_path(run, input);
                 if inputs.iter().any(goes) {
                     pending_restarts.push(run.pending_restart(&name, None));
                 }
@@ -109,6 +109,13 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
         .chain(unit.map(|unit| Event::Restart(unit, None)))
     };
     block_in_place(|| run.state.commit(ids.iter().flat_map(forget)))
+}
+
+/// A rollback tries a removal again within its run, and the first try may have freed the paths.
+fn still_owns_a_path(run: &Run, id: &ResourceId) -> bool {
+    let state = run.state.get();
+    let mut owned = run.owned_by(id).iter().filter_map(|it| state.paths.get(it));
+    owned.any(|it| it.owners.contains(id))
 }
 
 async fn run_if_up(run: &Run, job: Job, unit: &ResourceId) -> Result<()> {
