@@ -41,14 +41,11 @@ pub fn run(lab: &Lab) -> Result<()> {
         deliver_kubeadm(lab, &guests)?;
         kubeadm.add(until_healthy(lab, &guests, || run_kubeadm(&guests))?);
     }
-    let rows = [
-        ("nodeboot", &own),
-        ("script, `kubeadm init` and two joins", &kubeadm),
-    ];
-    table::above(
+    table::compare(
         "Three blank control-plane nodes to a healthy cluster",
+        &own,
+        ("script, `kubeadm init` and two joins", &kubeadm),
         &in_place,
-        rows,
     );
     Ok(())
 }

@@ -12,11 +12,11 @@ use super::{baseline, waterfall};
 use crate::agent::{APPLY, CONFIG_DIR};
 use crate::files;
 use crate::guest::Guest;
-use crate::kubeadm::{ControlPlane, TOKEN, Trust};
+use crate::kubeadm::{ControlPlane, Trust};
 use crate::lab::Lab;
 use crate::payload::{Containerd, Image};
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 20;
 const NO_OPS: usize = 5;
 /// `bake` leaves an image in the cache, and the first boot loads it into containerd.
 const BAKED: [(&str, &[Image]); 2] = [
@@ -42,10 +42,9 @@ pub fn run(lab: &Lab) -> Result<()> {
     };
     let list = baseline::node_list(lab, &[Image::Pause])?;
     let join = format!(
-        "{}; kubeadm join {}:6443 --token {TOKEN} --discovery-token-ca-cert-hash sha256:{} --skip-phases preflight",
+        "{}; kubeadm join {} --skip-phases preflight",
         baseline::PREPARE,
-        bench.control.guest.address(),
-        bench.control.ca_sha256,
+        bench.control.join_arguments(),
     );
     let [mut own, mut kubeadm, mut in_place, mut no_op] = [(); 4].map(|()| Times::default());
     let mut baked = BAKED.map(|_| Times::default());
@@ -82,8 +81,10 @@ pub fn run(lab: &Lab) -> Result<()> {
         }
     }
 
-    let rows = [("nodeboot", &own), ("script and `kubeadm join`", &kubeadm)];
-    table::above("Blank guest to Node Ready", &in_place, rows);
+    let peer = ("script and `kubeadm join`", &kubeadm);
+    table::compare("Blank guest to Node Ready", &own, peer, &in_place);
+    let spread = own.slowest() / own.median();
+    println!("\nnodeboot's slowest round took {spread:.2} times its median.");
     table::head("Baked guest to Node Ready", &["Added to in place"]);
     for ((name, _), times) in BAKED.iter().zip(&baked) {
         let added = (times.median() / in_place.median() - 1.0) * 100.0;
@@ -93,18 +94,19 @@ pub fn run(lab: &Lab) -> Result<()> {
     println!("| nodeboot | {no_op} |");
 
     println!();
-    let [_, with_image] = baked_reports;
-    draw_median(lab, reports, "waterfall.svg")?;
-    draw_median(lab, with_image, "waterfall-baked.svg")
+    let [_, mut with_image] = baked_reports;
+    draw(lab, &mut reports, ROUNDS / 2, "waterfall.svg")?;
+    draw(lab, &mut reports, ROUNDS - 1, "waterfall-slowest.svg")?;
+    draw(lab, &mut with_image, ROUNDS / 2, "waterfall-baked.svg")
 }
 
-/// Each run is its seconds until Ready, and its report.
-fn draw_median(lab: &Lab, mut runs: Vec<(f64, String)>, file: &str) -> Result<()> {
+/// Draws the run that `rank` others are faster than. Each is its seconds until Ready, and its report.
+fn draw(lab: &Lab, runs: &mut [(f64, String)], rank: usize, file: &str) -> Result<()> {
     runs.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (seconds, report) = &runs[runs.len() / 2];
+    let (seconds, report) = &runs[rank];
     let path = lab.home.join(file);
     files::write(&path, waterfall::draw(report, *seconds)?)?;
-    println!("The median run is drawn in {}.", path.display());
+    println!("A run of {seconds:.3} s is drawn in {}.", path.display());
     Ok(())
 }
 

@@ -23,12 +23,16 @@ impl Times {
     pub fn median(&self) -> f64 {
         self.0[self.0.len() / 2]
     }
+
+    pub fn slowest(&self) -> f64 {
+        self.0[self.0.len() - 1]
+    }
 }
 
 /// Three cells: the median, the fastest and the slowest.
 impl std::fmt::Display for Times {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let (median, fastest, slowest) = (self.median(), self.0[0], self.0[self.0.len() - 1]);
+        let (median, fastest, slowest) = (self.median(), self.0[0], self.slowest());
         write!(out, "{median:.3} s | {fastest:.3} s | {slowest:.3} s")
     }
 }
@@ -52,15 +56,17 @@ pub fn head(first: &str, more: &[&str]) {
     println!("|{}", " --- |".repeat(columns.len()));
 }
 
-/// The target applies to the time above `in_place`, which Kubernetes takes whoever installed it.
-pub fn above(title: &str, in_place: &Times, rows: [(&str, &Times); 2]) {
-    head(title, &["Above in place", "Ratio"]);
-    let extra = |times: &Times| times.median() - in_place.median();
-    for (name, times) in rows {
-        let ratio = extra(times) / extra(rows[0].1);
-        println!("| {name} | {times} | {:.3} s | {ratio:.1} |", extra(times));
+/// Whole times. `in_place` is what Kubernetes takes, whoever installed it.
+pub fn compare(title: &str, own: &Times, (name, peer): (&str, &Times), in_place: &Times) {
+    head(title, &["Times nodeboot's", "Times in place"]);
+    for (name, times) in [
+        ("nodeboot", own),
+        (name, peer),
+        ("everything in place", in_place),
+    ] {
+        let [of_own, of_in_place] = [own, in_place].map(|it| times.median() / it.median());
+        println!("| {name} | {times} | {of_own:.2} | {of_in_place:.2} |");
     }
-    println!("| everything in place | {in_place} | | |");
 }
 
 pub fn hardware() -> Result<String> {
