@@ -22,6 +22,7 @@ mod hosts;
 mod hosts_file;
 mod inspect;
 mod install;
+mod install_script;
 mod invalid_configs;
 mod kops;
 mod kubeadm;

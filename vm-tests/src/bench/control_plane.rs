@@ -30,11 +30,9 @@ pub fn run(lab: &Lab) -> Result<()> {
         })?);
         Overview::with_voters(&guests[0], &MEMBERS)?;
 
-        on_all(&guests, &format!("systemctl disable {UNITS}; sync"))?;
-        in_parallel(&guests, Guest::cut_power)?;
-        in_parallel(&guests, Guest::boot)?;
+        cut_power_without_units(&guests)?;
         in_place.add(until_healthy(lab, &guests, || {
-            on_all(&guests, &format!("systemctl enable --now {UNITS}")).map(|()| kubeconfig)
+            start_units(&guests).map(|()| kubeconfig)
         })?);
 
         blank(&guests)?;
@@ -55,13 +53,24 @@ fn blank(guests: &[Guest]) -> Result<()> {
     in_parallel(guests, Guest::boot).map(drop)
 }
 
+/// The guests boot again, and wait for [`start_units`].
+pub fn cut_power_without_units(guests: &[Guest]) -> Result<()> {
+    on_all(guests, &format!("systemctl disable {UNITS}; sync"))?;
+    in_parallel(guests, Guest::cut_power)?;
+    in_parallel(guests, Guest::boot).map(drop)
+}
+
+pub fn start_units(guests: &[Guest]) -> Result<()> {
+    on_all(guests, &format!("systemctl enable --now {UNITS}"))
+}
+
 fn on_all(guests: &[Guest], script: &str) -> Result<()> {
     in_parallel(guests, |guest| guest.run(script)).map(drop)
 }
 
 /// The seconds until every API server is ready, which takes a voting etcd, every Node is Ready, and
 /// both controllers have had a leader. `start` returns an administrator's kubeconfig.
-fn until_healthy(
+pub fn until_healthy(
     lab: &Lab,
     guests: &[Guest],
     start: impl FnOnce() -> Result<String>,

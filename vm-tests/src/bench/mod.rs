@@ -11,6 +11,7 @@ mod nodes;
 mod rollout;
 mod scale;
 mod table;
+mod up;
 mod waterfall;
 mod workers;
 
@@ -19,10 +20,11 @@ use anyhow::{Context, Result};
 use crate::scenarios::Steps;
 
 /// Each runs in a sandbox of its own.
-pub const BENCHES: [(&str, Steps); 9] = [
+pub const BENCHES: [(&str, Steps); 10] = [
     ("install", install::unthrottled),
     ("slow-mirror", install::throttled),
     ("join", join::run),
+    ("up", up::run),
     ("members", control_plane::run),
     ("scale", scale::run),
     ("workers", workers::run),

@@ -1,6 +1,4 @@
-//! What `packaging/release --all` builds, and the templates for other tools.
-
-use std::path::{Path, PathBuf};
+//! The templates for other tools, as those tools read them.
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -16,138 +14,11 @@ use crate::process::{Run, isolated};
 
 const AWS_PROVIDER: &str = "6.46.0";
 
-pub fn run(lab: &Lab) -> Result<()> {
-    let dist = std::env::var_os("NODEBOOT_LAB_DIST").map_or(checkout("dist"), PathBuf::from);
-    ensure!(
-        dist.join("SHA256SUMS").exists(),
-        "run `packaging/release --all` first"
-    );
-    let guest = lab.boot("host")?;
-
+pub fn check(lab: &Lab, guest: &Guest) -> Result<()> {
     lab.step("OpenTofu renders what user-data prints", || terraform(lab))?;
     lab.step("OpenTofu validates the AWS example", || aws_example(lab))?;
-    lab.step("Packer accepts the template", || packer(lab, &guest))?;
-    lab.step("Ignition accepts its format", || ignition(lab))?;
-    lab.step(
-        "SHA256SUMS covers the binaries, packages and images",
-        || {
-            let checked = isolated("sha256sum")
-                .args(["-c", "SHA256SUMS"])
-                .current_dir(&dist)
-                .run()?;
-            ensure!(checked.lines().count() == 8, "it has {checked}");
-            Ok(())
-        },
-    )?;
-    deb(lab, &guest, &dist)?;
-    lab.step("rpm reads both .rpm files", || rpm(&dist))?;
-    lab.step("the arm64 binary applies a config under qemu-user", || {
-        arm64(lab, &dist)
-    })
-}
-
-fn built(dir: &Path, ending: &str) -> Result<PathBuf> {
-    let mut paths = std::fs::read_dir(dir)?.flatten().map(|entry| entry.path());
-    let found = paths.find(|path| path.to_string_lossy().ends_with(ending));
-    found.with_context(|| format!("{} has no *{ending}", dir.display()))
-}
-
-fn deb(lab: &Lab, guest: &Guest, dist: &Path) -> Result<()> {
-    let everything = "find /etc /usr /var/cache -xdev -path '*nodeboot*' | sort";
-    guest.run("rm /usr/local/bin/nodeboot")?;
-    guest.upload(&built(dist, "_amd64.deb")?, "/root/first.deb")?;
-    let config = config_file(&json!({"files": [{"path": "/etc/motd", "content": "hello"}]}))?;
-    guest.write("/etc/node.yaml", config)?;
-
-    lab.step(
-        "the .deb installs with units, man pages and completions, and starts nothing",
-        || {
-            guest.run("dpkg -i /root/first.deb")?;
-            guest.run("zgrep -q binary.*url /usr/share/man/man1/nodeboot-user-data.1.gz")?;
-            guest.run(". /usr/share/bash-completion/completions/nodeboot; complete -p nodeboot")?;
-            guest.expect(
-                "systemd-analyze verify --man=no /usr/lib/systemd/system/nodeboot* 2>&1",
-                "",
-            )?;
-            guest.expect("systemctl list-units --no-legend 'nodeboot*'", "")
-        },
-    )?;
-    lab.step("its install applies a config, with no second binary", || {
-        guest.run("nodeboot install --cloud none --config /etc/node.yaml; systemctl start nodeboot-bootstrap")?;
-        guest.expect("cat /etc/motd; ls /usr/local/bin", "hello")
-    })?;
-    lab.step(
-        "an upgrade keeps the units, which apply the config at the next boot",
-        || {
-            let (next, binary) = (lab.scratch("next")?, dist.join("nodeboot-linux-amd64"));
-            let mut package = isolated(checkout("packaging/package"));
-            package
-                .arg("amd64")
-                .args([&binary, &binary, &next])
-                .arg("2")
-                .run()?;
-            guest.upload(&built(&next, "-2_amd64.deb")?, "/root/next.deb")?;
-            guest.run("dpkg -i /root/next.deb; dpkg --verify nodeboot; rm /etc/motd")?;
-            guest.run("dpkg-query -W nodeboot | grep -e '-2$'")?;
-            guest.reboot()?;
-            guest.wait_for("the config is applied", 120, "grep hello /etc/motd")
-        },
-    )?;
-    lab.step(
-        "removal leaves no file or unit of nodeboot's, and the node's own files",
-        || {
-            guest.run("dpkg --purge nodeboot")?;
-            guest.expect(everything, "")?;
-            guest.expect(
-                "systemctl list-units --all --no-legend 'nodeboot*'; cat /etc/motd",
-                "hello",
-            )
-        },
-    )
-}
-
-fn rpm(dist: &Path) -> Result<()> {
-    for arch in ["x86_64", "aarch64"] {
-        let package = built(dist, &format!(".{arch}.rpm"))?;
-        let query = ["-qp", "--queryformat", "%{NAME} %{ARCH}\n[%{FILENAMES}\n]"];
-        let read = isolated("rpm").args(query).arg(&package).run()?;
-        for line in [
-            &format!("nodeboot {arch}"),
-            "/usr/bin/nodeboot",
-            "/usr/lib/systemd/system/nodeboot-bootstrap.service",
-            "/usr/share/man/man1/nodeboot.1.gz",
-            "/usr/share/bash-completion/completions/nodeboot",
-        ] {
-            ensure!(
-                read.lines().any(|found| found == line),
-                "no {line} in {read}"
-            );
-        }
-        isolated("rpm")
-            .args(["--checksig", "--nosignature"])
-            .arg(package)
-            .run()?;
-    }
-    Ok(())
-}
-
-fn arm64(lab: &Lab, dist: &Path) -> Result<()> {
-    let qemu = lab
-        .payload
-        .debian_tools(&["qemu-user"])?
-        .0
-        .join("usr/bin/qemu-aarch64");
-    let url = lab.mirror.publish("/tool", "for arm64")?;
-    let sha256 = files::sha256(lab.mirror.published("/tool"))?;
-    let asset = json!({"name": "tool", "urls": [url], "sha256": {"arm64": sha256}, "install": {"path": "/opt/tool"}});
-    let root = lab.scratch("arm64")?;
-    let mut apply = isolated(qemu);
-    apply.arg(dist.join("nodeboot-linux-arm64"));
-    apply.args(["apply", "--config", "-", "--root"]).arg(&root);
-    let config = config_file(&json!({"assets": [asset]}))?;
-    apply.feed(config.as_bytes())?.success("apply on arm64")?;
-    ensure!(files::read(root.join("opt/tool"))? == "for arm64");
-    Ok(())
+    lab.step("Packer accepts the template", || packer(lab, guest))?;
+    lab.step("Ignition accepts its format", || ignition(lab))
 }
 
 fn terraform(lab: &Lab) -> Result<()> {
