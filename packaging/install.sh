@@ -9,17 +9,17 @@ fail() {
     exit 1
 }
 
-# The hashes come from the same place as the binary, so only HTTPS makes them worth anything.
+# download NAME FILE. The hashes come from the same place as the binary, so only HTTPS makes them worth anything.
 download() {
     curl --fail --silent --show-error --location --globoff --proto =https,file --proto-redir =https \
-        --retry 3 --connect-timeout 10 --speed-limit 1 --speed-time 30 "$base/$1" ||
+        --retry 3 --connect-timeout 10 --speed-limit 1 --speed-time 30 --output "$2" "$base/$1" ||
         fail "cannot download $1"
 }
 
 # A copy of this script that is cut short does nothing, since the last line calls this.
 main() {
     case $#:${1:-} in
-    [12]:https://?* | [12]:file:///*) base=${1%/} dir=${2:-/usr/local/bin} ;;
+    [12]:https://?* | [12]:file:///*) base=$(printf %s "${1%/}" | sed 's/ /%20/g') dir=${2:-/usr/local/bin} ;;
     *) fail "usage: install.sh BASE-URL [DIR], where the URL starts with https:// or file:///" ;;
     esac
     case $(uname -sm) in
@@ -28,16 +28,16 @@ main() {
     *) fail "nodeboot runs on Linux for x86_64 and aarch64, and this is $(uname -sm)" ;;
     esac
     command -v curl >/dev/null || fail "curl is missing"
-    [ -d "$dir" ] || fail "$dir is no directory"
+    [ -d "$dir" ] || fail "$dir is not a directory"
     [ -w "$dir" ] || fail "cannot write to $dir; use sudo, or name another directory after the URL"
 
-    sums=$(download SHA256SUMS)
-    expected=$(echo "$sums" | sed -n "s/^\([0-9a-f]\{64\}\)  $name\$/\1/p")
-    [ "$expected" ] || fail "SHA256SUMS does not list $name"
     staged=$(mktemp -- "$dir/.nodeboot.XXXXXX")
     trap 'rm -f -- "$staged"' EXIT
     trap 'exit 1' HUP INT TERM
-    download $name >"$staged"
+    download SHA256SUMS "$staged"
+    expected=$(sed -n "s/^\([0-9a-f]\{64\}\) [ *]$name\r\?\$/\1/p" <"$staged" | sort -u)
+    [ "$expected" ] || fail "SHA256SUMS does not list $name"
+    download $name "$staged"
     [ "$(sha256sum <"$staged")" = "$expected  -" ] || fail "$name does not have the hash in SHA256SUMS"
     chmod 755 -- "$staged"
     sync -- "$staged"

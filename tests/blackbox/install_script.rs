@@ -63,6 +63,18 @@ fn it_installs_the_binary_of_the_machines_architecture() {
 
 #[test]
 #[ignore = "needs curl"]
+fn it_reads_a_release_that_was_copied_by_way_of_windows() {
+    let machine = Machine::new("Linux x86_64");
+    let sums = format!("{} *nodeboot-linux-amd64\r\n", sha256("new"));
+    machine.files.put("/my release/SHA256SUMS", sums);
+    machine.files.put("/my release/nodeboot-linux-amd64", "new");
+    let url = format!("file://{}", machine.files.path("/my release").display());
+    machine.install(&url).exits(0);
+    assert_eq!(machine.files.read("/own bin/nodeboot"), "new");
+}
+
+#[test]
+#[ignore = "needs curl"]
 fn what_it_cannot_verify_leaves_the_old_binary_and_nothing_else() {
     let machine = Machine::new("Linux x86_64");
     let (server, url) = (&machine.server, &machine.server.url("/v1"));

@@ -93,7 +93,8 @@ fn without_a_package(guest: &Guest, dist: &Path) -> Result<()> {
     guest
         .run(&format!(
             "cd /root/release; sh install.sh file://$PWD; cmp nodeboot-linux-amd64 /usr/local/bin/nodeboot
-            nodeboot --version; tar -xzf {archive} -C /usr/local; cd /usr/local/share
+            nodeboot --version; cd /usr/local/share; chmod 2775 .
+            tar -xzf /root/release/{archive} -C /usr/local; test $(stat --format %a .) = 2775
             zgrep -q binary.*url man/man1/nodeboot-user-data.1.gz
             . bash-completion/completions/nodeboot; complete -p nodeboot"
         ))
