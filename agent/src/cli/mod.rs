@@ -185,8 +185,9 @@ pub fn main() -> ExitCode {
     logging::start(globals.log_level());
     // Directories that nodeboot creates must not depend on who started it.
     umask(Mode::from_bits_truncate(0o022));
-    if let Command::Daemon | Command::Coordinator(_) = command {
-        crate::host::heap::keep_small();
+    match command {
+        Command::Daemon | Command::Coordinator(_) => crate::host::heap::keep_small(),
+        _ => crate::host::heap::limit_heaps(),
     }
     let outcome = tokio::runtime::Builder::new_multi_thread()
         .thread_stack_size(STACK_BYTES)

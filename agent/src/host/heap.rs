@@ -1,7 +1,17 @@
-//! Keeping the memory use of a long-lived process low.
+//! Keeping the process's memory use low.
 //!
 //! glibc gives threads heaps of their own, whose ends [`trim`] cannot return. And once a large block
 //! has been freed, it lets each heap keep twice as much. So memory would grow with every burst.
+
+/// glibc would make eight heaps for each core, and reserve 64 MiB for each. Under a limit on the
+/// address space, that can leave none for a stack to grow into. Call it before any thread starts.
+pub fn limit_heaps() {
+    // SAFETY: it takes no pointers, and locks what it changes.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 4);
+    }
+}
 
 /// Has all threads share one heap, and large blocks stay out of it. Call it before any thread starts.
 pub fn keep_small() {
