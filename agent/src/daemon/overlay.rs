@@ -75,8 +75,8 @@ pub async fn run(
             );
             Ok(())
         };
-        applying.check(apply.await.context("the overlay"));
-        match watch.filter(|_| applied.is_some() || known.is_none()) {
+        let is_settled = applying.check(apply.await.context("the overlay")).is_some();
+        match watch.filter(|_| is_settled || applied.is_some()) {
             Some((api, version)) => {
                 backoff.reset();
                 let changed = api.changed(&CONFIG_MAPS, &selector, &version, INTERVAL);

@@ -1,22 +1,18 @@
 //! Preparing a machine image: everything that a node downloads, and nothing that identifies one.
 
-use anyhow::{Context, Result, bail};
-use futures_util::future::try_join_all;
+use anyhow::{Result, bail};
 
-use super::image_secrets;
 use super::secrets::Embedding;
-use crate::assets::Request;
-use crate::config::NodeConfig;
+use super::{bake_images, image_secrets};
+use crate::assets::Fetcher;
 use crate::config::saved::{Loaded, Scope};
-use crate::engine::report::{Action, Change, Outcome, Report, Status};
+use crate::engine::report::{Change, Report, Status};
 use crate::facts::Facts;
-use crate::host::{self, Root, node_identity};
-use crate::model::resource::{Kind, Package, ResourceId, Spec};
+use crate::host::{self, Root, node_identity, systemd};
+use crate::model::resource::{Package, Spec};
 use crate::model::{Resources, delivery};
 use crate::net::Deadline;
 use crate::node::{Machine, loading, privileges, run};
-use crate::source::Sources;
-use crate::types::Arch;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Finish {
@@ -53,8 +49,18 @@ pub async fn bake(
     let mut report = run::provide(root, resources, scope, sources.clone()).await?;
     if report.status == Status::Done {
         let _lock = privileges::lock(root, deadline).await?;
-        let cached = cache_images(root, &loaded.config, facts.arch, sources).await?;
+        let fetcher = run::fetcher(root, &loaded.config, sources);
+        let cached = bake_images::cache(&fetcher, &loaded.config, facts.arch).await?;
         report.changes.extend(cached);
+        // The tree of a chroot or a container may be copied in a way that loses overlayfs's markers.
+        if root.is_live() && systemd::is_running() {
+            match load_images(&fetcher, loaded, &facts, deadline).await {
+                Ok(changes) => report.changes.extend(changes),
+                Err(cause) => report.warnings.extend(run::logged(vec![format!(
+                    "each node will load the images at its first boot: {cause:#}"
+                )])),
+            }
+        }
         if finish == Finish::Seal {
             node_identity::seal(root)?;
         }
@@ -98,27 +104,14 @@ fn missing_packages(root: &Root, resources: &Resources) -> Result<Vec<String>> {
     Ok(missing.map(ToString::to_string).collect())
 }
 
-/// The archives stay in the cache. containerd has no config yet, so the first run imports them.
-async fn cache_images(
-    root: &Root,
-    config: &NodeConfig,
-    arch: Arch,
-    sources: Sources,
+async fn load_images(
+    fetcher: &Fetcher,
+    loaded: &Loaded,
+    facts: &Facts,
+    deadline: Deadline,
 ) -> Result<Vec<Change>> {
-    let fetcher = &run::fetcher(root, config, sources);
-    let fetched = config.images.iter().map(|image| async move {
-        let id = ResourceId::new(Kind::Image, image.name.normalized());
-        let Some(download) = &image.archive(arch).map_err(anyhow::Error::msg)? else {
-            return Ok(None);
-        };
-        let is_new = !fetcher.cache().has(&download.digest)?;
-        let name = &id.name;
-        let cached = fetcher.cached(Request { name, download }).await;
-        cached.with_context(|| id.to_string())?;
-        anyhow::Ok(is_new.then(|| Change {
-            outcome: Outcome::Done,
-            ..Change::new(&id, Action::Download, download.digest.to_string())
-        }))
-    });
-    Ok(try_join_all(fetched).await?.into_iter().flatten().collect())
+    match delivery::baked_images(loaded, facts).map_err(anyhow::Error::msg)? {
+        Some(preloading) => bake_images::load(fetcher, preloading, deadline).await,
+        None => Ok(Vec::new()),
+    }
 }

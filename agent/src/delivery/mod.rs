@@ -2,6 +2,7 @@
 
 pub mod adopt;
 pub mod bake;
+mod bake_images;
 pub mod first_node;
 pub mod first_run;
 mod image_secrets;

@@ -15,7 +15,6 @@ use super::report::{Action, Change};
 use super::run::Run;
 use crate::config::Problems;
 use crate::host;
-use crate::host::images::Ctr;
 use crate::host::packages::Database;
 use crate::model::resource::{Content, Kind, Resource, ResourceId, Spec};
 use crate::model::{Resources, unit_file};
@@ -113,8 +112,7 @@ pub async fn make(run: &Run, selected: &[bool]) -> Result<Plan> {
             }
             Spec::Image(spec) => {
                 if listing.is_none() && run.root.is_live() {
-                    // If ctr itself is what this run repairs, the images are looked at afterwards.
-                    listing = Some(Ctr(&spec.store).list(run.deadline).await.ok().flatten());
+                    listing = Some(image::list(&spec.store, run.deadline).await);
                 }
                 let listing = listing.as_ref().and_then(Option::as_ref);
                 image::observe(run, resource, spec, listing)

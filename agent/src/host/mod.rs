@@ -39,5 +39,6 @@ pub mod saved;
 pub mod space;
 mod sshd;
 pub mod systemd;
+pub mod temporary_containerd;
 
 pub use root::Root;

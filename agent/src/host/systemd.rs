@@ -11,6 +11,7 @@ use zbus::wire::{DynamicType, OwnedObjectPath, OwnedVariant};
 use zbus::{Connection, Message, MessageStream};
 
 use super::command::{self, command};
+use crate::model::resource::Readiness;
 use crate::net::Deadline;
 use crate::net::retry::{Fault, retry};
 
@@ -179,6 +180,11 @@ impl Systemd {
 
     /// Runs a job to its end. A failure quotes the unit's last log lines.
     pub async fn run(&self, job: Job, unit: &str) -> Result<JobEnd> {
+        self.run_until(job, unit, Readiness::ByType).await
+    }
+
+    /// The same for a unit whose start may count sooner.
+    pub async fn run_until(&self, job: Job, unit: &str, readiness: Readiness) -> Result<JobEnd> {
         let (method, verb) = match job {
             Job::Start => ("StartUnit", "start"),
             Job::Restart => ("RestartUnit", "restart"),
@@ -192,7 +198,7 @@ impl Systemd {
         let path: OwnedObjectPath = queued.body().deserialize()?;
         let what = format!("waiting for {unit} to {verb}");
         let outcome = match self.deadline.wait(&what, self.follow(&path, ended)).await {
-            Ok(Ok(JobEnd::Done)) if job != Job::Stop => self.confirm_running(unit).await,
+            Ok(Ok(JobEnd::Done)) if job != Job::Stop => self.confirm_running(unit, readiness).await,
             Ok(outcome) => outcome,
             Err(timeout) => Err(timeout),
         };
@@ -337,10 +343,10 @@ impl Systemd {
         }
     }
 
-    async fn confirm_running(&self, unit: &str) -> Result<JobEnd> {
+    async fn confirm_running(&self, unit: &str, readiness: Readiness) -> Result<JobEnd> {
         let mut status = self.status(unit).await?;
         let first = status.invocation.clone();
-        if status.starts_blindly {
+        if status.starts_blindly && readiness == Readiness::ByType {
             tokio::time::sleep(STARTUP_GRACE).await;
             status = self.status(unit).await?;
         }

@@ -1,5 +1,6 @@
 //! What `install` and `bake` put on a machine.
 
+use super::containerd::Preloading;
 use super::resource::{Command, Entry, Unit};
 use super::unit_file::{self, UnitFile};
 use super::{Builder, Resources, agent, assets, distro, files, packages};
@@ -58,6 +59,15 @@ pub fn baked(loaded: &Loaded, facts: &Facts) -> Result<Resources, Findings> {
         out.checked(at!["images", index], image.archive(facts.arch));
     }
     out.finish()
+}
+
+/// The images that can be loaded before the machine is a node, or why none can.
+pub fn baked_images(loaded: &Loaded, facts: &Facts) -> Result<Option<Preloading>, String> {
+    Preloading::of(
+        &distro::adapt(&loaded.config, facts),
+        &loaded.profile,
+        facts,
+    )
 }
 
 /// The public files that packages may depend on, such as a repository's address and key.

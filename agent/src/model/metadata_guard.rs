@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::oneshot::{self, command};
-use super::resource::{Component, Entry, Unit};
+use super::resource::{Component, Entry, Readiness, Unit};
 use super::unit_file::{self, UnitFile};
 use super::{Builder, packages};
 use crate::config::{NodeConfig, at};
@@ -76,7 +76,10 @@ pub fn render(config: &NodeConfig, out: &mut Builder) {
         out.add(Entry::file(SCRIPT, script)),
         out.add(file.at(unit_file::path(UNIT).as_str())),
     ];
-    let unit = Unit::started(UnitName::known(UNIT), inputs);
+    let unit = Unit {
+        readiness: Readiness::AfterStartPre,
+        ..Unit::started(UnitName::known(UNIT), inputs)
+    };
     let unit = out.add_after(unit, vec![packages::installed()]);
     // A kubelet that runs today must not come to need a unit that cannot start.
     let dropin = oneshot::require(UNIT, "kubelet.service", out);

@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::json;
+use anyhow::{Result, ensure};
 
 use super::{Machine, api_access, apply, generations, loading, plan};
-use crate::clients::kubernetes::{self, CSRS};
+use crate::clients::kubelet_csr;
 use crate::engine::Options;
 use crate::engine::report::{Action, Change, Outcome, Report, Status};
 use crate::host::systemd::{Job, Systemd};
@@ -16,7 +14,6 @@ use crate::model::join::CLIENT_CERTIFICATE;
 use crate::model::resource::{Component, Kind, ResourceId};
 use crate::model::watched::{KUBELET_SERVING_CERTIFICATE, Watched, unit_of};
 use crate::net::Deadline;
-use crate::pki::Csr;
 
 /// Issues a control-plane node's certificates again, and has kubelet's own replaced.
 pub async fn renew(machine: &Machine, deadline: Deadline) -> Result<Report> {
@@ -80,30 +77,5 @@ pub(super) async fn request_client_certificate(
     deadline: Deadline,
 ) -> Result<String> {
     let (api, node) = api_access::connect(root, watched)?;
-    let (request, key) = Csr::generate(&format!("system:node:{node}"))?;
-    let object = json!({
-        "metadata": {"generateName": "nodeboot-"},
-        "spec": {
-            "request": BASE64_STANDARD.encode(request),
-            "signerName": "kubernetes.io/kube-apiserver-client-kubelet",
-            "usages": ["digital signature", "client auth"],
-        },
-    });
-    let created = api.create(&CSRS, &object).await?;
-    let name = created.metadata.name.as_str();
-    let issued = async {
-        loop {
-            let csr: Option<kubernetes::Csr> = api.get(&[&CSRS[..], &[name]].concat()).await?;
-            let status = csr.context("the CSR was deleted")?.status;
-            if let Some(certificate) = status.certificate {
-                return Ok(String::from_utf8(BASE64_STANDARD.decode(certificate)?)? + &key);
-            }
-            if let Some(refusal) = (status.conditions.0.iter()).find(|it| it.r#type != "Approved") {
-                bail!("the CSR {name} was refused: {}", refusal.message);
-            }
-            tokio::time::sleep(Duration::from_millis(500)).await;
-        }
-    };
-    let what = format!("waiting for the CSR {name} to be approved");
-    deadline.wait(&what, issued).await?
+    kubelet_csr::request(&api, &node, deadline).await
 }

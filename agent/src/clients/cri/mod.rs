@@ -5,17 +5,13 @@ mod messages;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use hyper_util::rt::TokioIo;
 use prost::Message;
 use serde::Deserialize;
-use tokio::net::UnixStream;
 use tonic::Code;
-use tonic::client::Grpc;
-use tonic::transport::{Channel, Endpoint};
-use tonic_prost::ProstCodec;
 
 pub use messages::{PodSandbox, RuntimeCondition};
 
+use super::grpc::LocalService;
 use crate::logging;
 use crate::model::cni::Directories;
 use crate::net::Deadline;
@@ -25,8 +21,6 @@ use messages::*;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
-/// The same limit as kubelet's.
-const MESSAGE_LIMIT: usize = 16 << 20;
 
 /// What the runtime says of the pod network.
 #[derive(Default)]
@@ -60,17 +54,11 @@ impl NetworkStatus {
     }
 }
 
-/// Connects on first use, and again after a failure.
-pub struct Runtime(Channel);
+pub struct Runtime(LocalService);
 
 impl Runtime {
     pub fn new(socket: &AbsolutePath) -> Self {
-        let socket = socket.to_string();
-        let connect = tower::service_fn(move |_| {
-            let socket = socket.clone();
-            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-        });
-        Self(Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect))
+        Self(LocalService::new(socket))
     }
 
     pub async fn conditions(&self) -> Result<Vec<RuntimeCondition>> {
@@ -146,14 +134,8 @@ impl Runtime {
         method: &str,
         request: impl Message + 'static,
     ) -> Result<Response, tonic::Status> {
-        let path = format!("/runtime.v1.{method}").parse();
-        let path = path.map_err(|_| tonic::Status::unimplemented(method))?;
-        let mut grpc = Grpc::new(self.0.clone()).max_decoding_message_size(MESSAGE_LIMIT);
-        let ready = grpc.ready().await;
-        ready.map_err(|cause| tonic::Status::unavailable(cause.to_string()))?;
-        let request = tonic::Request::new(request);
-        let reply = grpc.unary(request, path, ProstCodec::default()).await?;
-        Ok(reply.into_inner())
+        let path = format!("/runtime.v1.{method}");
+        self.0.unary(&path, tonic::Request::new(request)).await
     }
 }
 

@@ -1,13 +1,15 @@
 //! Container images, loaded from verified archives or pulled.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tokio::task::block_in_place;
 
 use super::Verdict;
-use crate::assets::{self, Request};
+use crate::assets::{self, Fetcher, Request};
+use crate::clients::containerd::{Images, Labels, Listing};
 use crate::clients::cri::Runtime;
 use crate::config::assets::Download;
 use crate::engine::report::{Action, Outcome};
@@ -16,14 +18,13 @@ use crate::engine::state::Detail;
 use crate::host::image_layers;
 use crate::host::images::Ctr;
 use crate::model::resource::{Image, ImageStore, Resource};
+use crate::net::Deadline;
 use crate::types::{Digest, Sha256};
 
 /// Says which archive an image came from, so that a changed archive under one name is noticed.
 const SOURCE_LABEL: &str = "nodeboot/archive";
 /// containerd tells kubelet never to collect an image with this label.
 const PIN_LABEL: &str = "io.cri-containerd.pinned";
-
-pub type Listing = HashMap<String, Vec<String>>;
 
 /// Identifies where it comes from: its archive's digest, or a hash of its name.
 fn source(image: &Image) -> Digest {
@@ -40,14 +41,21 @@ pub fn detail(image: &Image) -> Detail {
     }
 }
 
-fn labels(image: &Image) -> Vec<String> {
-    let source = format!("{SOURCE_LABEL}={}", source(image));
-    let pin = image.pinned.then(|| format!("{PIN_LABEL}=pinned"));
+fn labels(image: &Image) -> Labels {
+    let source = (SOURCE_LABEL.into(), source(image).to_string());
+    let pin = image.pinned.then(|| (PIN_LABEL.into(), "pinned".into()));
     [source].into_iter().chain(pin).collect()
 }
 
 fn is_loaded(image: &Image, listing: &Listing) -> bool {
-    (listing.get(&*image.name)).is_some_and(|found| labels(image).iter().all(|l| found.contains(l)))
+    let has_all =
+        |found: &Labels| (labels(image).iter()).all(|(key, it)| found.get(key) == Some(it));
+    listing.get(&*image.name).is_some_and(has_all)
+}
+
+/// `None` while containerd does not answer.
+pub async fn list(store: &ImageStore, deadline: Deadline) -> Option<Listing> {
+    Images::connect(&store.socket)?.list(deadline).await.ok()
 }
 
 /// Under `--root` a download can only be put in the cache, for the machine's first run.
@@ -78,21 +86,22 @@ pub fn observe(
     })
 }
 
-/// Downloads the archive while containerd is still starting. An image that was loaded before
-/// may still be there, so its archive is downloaded only once it is found missing.
+/// Downloads the archive while containerd is still starting. An image that was loaded before, or
+/// baked in, may be there already, so its archive is read only once the image is found missing.
 pub async fn fetch(run: &Run, resource: &Resource, image: &Image) -> Result<Option<PathBuf>> {
+    let Some(archive) = &image.archive else {
+        return Ok(None);
+    };
     let was_loaded = run.state.get().detail(&resource.id) == Some(&detail(image));
-    match &image.archive {
-        Some(archive) if !(was_loaded && run.root.is_live()) => {
-            cached(run, image, archive).await.map(Some)
-        }
-        _ => Ok(None),
+    if run.root.is_live() && (was_loaded || run.fetcher.cache().has(&archive.digest)?) {
+        return Ok(None);
     }
+    cached(&run.fetcher, image, archive).await.map(Some)
 }
 
-async fn cached(run: &Run, image: &Image, download: &Download) -> Result<PathBuf> {
+async fn cached(fetcher: &Fetcher, image: &Image, download: &Download) -> Result<PathBuf> {
     let name = &*image.name;
-    run.fetcher.cached(Request { name, download }).await
+    fetcher.cached(Request { name, download }).await
 }
 
 pub async fn apply(
@@ -104,53 +113,77 @@ pub async fn apply(
     if !run.root.is_live() {
         return Ok(Outcome::Done);
     }
-    let ctr = Ctr(&image.store);
-    let Some(listing) = ctr.list(run.deadline).await? else {
+    if Images::connect(&image.store.socket).is_none() {
         let message = "containerd is not running; run `nodeboot apply` again once it is";
         run.warn_about(&resource.id, message);
         return Ok(Outcome::Queued);
-    };
-    if !is_loaded(image, &listing) {
-        if let Some(archive) = &image.archive {
-            let path = match fetched {
-                Some(path) => path,
-                None => cached(run, image, archive).await?,
-            };
-            let content = move || assets::decompress(std::fs::File::open(&path)?);
-            // With the name but not our labels, it may be an import whose files a power cut emptied.
-            if listing.contains_key(&*image.name) {
-                let snapshots = block_in_place(|| image_layers::chain_ids(content()?));
-                ctr.discard(&snapshots.context("cannot read the archive")?, run.deadline)
-                    .await;
-            }
-            let feed = move |pipe: &mut _| std::io::copy(&mut content()?, pipe);
-            ctr.import(feed, image.is_alias.then_some(&image.name), run.deadline)
-                .await?;
-        } else {
-            let runtime = Runtime::new(&image.store.socket);
-            runtime.pull(&image.name, run.deadline).await?;
-        }
-        block_in_place(|| ctr.flush())?;
-        if let Err(cause) = ctr.label(&image.name, &labels(image), run.deadline).await {
-            let now = ctr.list(run.deadline).await?;
-            let now = now.context("containerd stopped")?;
-            ensure!(
-                now.contains_key(&*image.name),
-                "its archive has no image of that name; set `name` to the archive's"
-            );
-            return Err(cause);
-        }
     }
+    load(image, fetched, &run.fetcher, run.deadline).await?;
     run.state.commit(run.record(resource, detail(image)))?;
     Ok(Outcome::Done)
 }
 
+/// Puts the image into containerd, and says whether it was missing. `fetched` is its verified archive.
+pub async fn load(
+    image: &Image,
+    fetched: Option<PathBuf>,
+    fetcher: &Fetcher,
+    deadline: Deadline,
+) -> Result<bool> {
+    let images = Images::connect(&image.store.socket).context("containerd has stopped")?;
+    let listing = images.list(deadline).await?;
+    if is_loaded(image, &listing) {
+        return Ok(false);
+    }
+    let found = listing.get(&*image.name);
+    // Otherwise only its pin is missing.
+    if found.and_then(|it| it.get(SOURCE_LABEL)) != Some(&source(image).to_string()) {
+        match (&image.archive, fetched) {
+            (None, _) => (Runtime::new(&image.store.socket).pull(&image.name, deadline)).await?,
+            (Some(archive), fetched) => {
+                let path = match fetched {
+                    Some(path) => path,
+                    None => cached(fetcher, image, archive).await?,
+                };
+                // Without our label, it may be an import whose files a power cut emptied.
+                if found.is_some() {
+                    discard_layers(image, &path, deadline).await?;
+                }
+                import(image, path, deadline).await?;
+            }
+        }
+        block_in_place(|| Ctr(&image.store).flush())?;
+    }
+    if let Err(cause) = images.label(&image.name, labels(image), deadline).await {
+        ensure!(
+            images.list(deadline).await?.contains_key(&*image.name),
+            "its archive has no image of that name; set `name` to the archive's"
+        );
+        return Err(cause);
+    }
+    Ok(true)
+}
+
+async fn discard_layers(image: &Image, archive: &Path, deadline: Deadline) -> Result<()> {
+    let read = || image_layers::chain_ids(assets::decompress(File::open(archive)?)?);
+    let snapshots = block_in_place(read).context("cannot read the archive")?;
+    Ctr(&image.store).discard(&snapshots, deadline).await;
+    Ok(())
+}
+
+async fn import(image: &Image, archive: PathBuf, deadline: Deadline) -> Result<()> {
+    let feed = move |pipe: &mut _| io::copy(&mut assets::decompress(File::open(archive)?)?, pipe);
+    let alias = image.is_alias.then_some(&*image.name);
+    Ctr(&image.store).import(feed, alias, deadline).await
+}
+
 /// Leaves a dropped image to kubelet's garbage collection, since pods may still use it.
 pub async fn unpin(run: &Run, name: &str, store: &ImageStore) -> Result<()> {
-    let ctr = Ctr(store);
-    if (ctr.list(run.deadline).await?).is_some_and(|listing| listing.contains_key(name)) {
-        let cleared = [format!("{PIN_LABEL}="), format!("{SOURCE_LABEL}=")];
-        ctr.label(name, &cleared, run.deadline).await?;
+    if let Some(images) = Images::connect(&store.socket)
+        && images.list(run.deadline).await?.contains_key(name)
+    {
+        let cleared = [PIN_LABEL, SOURCE_LABEL].map(|key| (key.into(), String::new()));
+        images.label(name, cleared.into(), run.deadline).await?;
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ pub mod kernel;
 pub mod package;
 pub mod removal;
 pub mod sysctl_restore;
+mod tls_bootstrap;
 pub mod unit;
 pub mod unit_restore;
 

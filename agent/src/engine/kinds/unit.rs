@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::task::block_in_place;
 
-use super::{Verdict, api_server_stop, unit_restore};
+use super::{Verdict, api_server_stop, tls_bootstrap, unit_restore};
 use crate::engine::path_handover;
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
@@ -263,6 +263,11 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     if job == Job::Restart && *unit.name == *etcd::UNIT {
         api_server_stop::wait(&run.resources).await;
     }
+    if let Some(node) = &unit.tls_bootstrap
+        && matches!(status.activity, Activity::Inactive | Activity::Failed)
+    {
+        tls_bootstrap::attempt(&run.root, node, run.deadline).await;
+    }
     // From here on a new invocation counts as the restart, even if we are killed meanwhile.
     let events = vec![
         run.pending_restart(&unit.name, Some(status.invocation)),
@@ -273,7 +278,7 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     if is_this_daemon(systemd, &resource.id).await {
         return Ok(Outcome::Queued);
     }
-    let end = match systemd.run(job, &unit.name).await {
+    let end = match systemd.run_until(job, &unit.name, unit.readiness).await {
         Err(cause) if unit.need == Need::Optional => {
             run.warn_about(&resource.id, &format!("{cause:#}"));
             JobEnd::Done

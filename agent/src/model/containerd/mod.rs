@@ -3,11 +3,13 @@
 mod fields;
 mod format;
 mod fragment;
+mod preloading;
 mod registries;
 mod rules;
 mod settings;
 mod whole_config;
 
+pub use preloading::Preloading;
 pub use settings::{check_verbatim, misplaced, pause_image, runtime_plugin};
 
 use std::collections::BTreeSet;

@@ -28,6 +28,9 @@ pub(super) fn render(node: &ControlPlaneNode, out: &mut Builder) {
         .flags
         .set_list("cluster-name", &cluster.name)
         .set("use-service-account-credentials", true)
+        // As kubelet and the scheduler. At 20, making its controllers' accounts takes seven seconds.
+        .set("kube-api-qps", 50)
+        .set("kube-api-burst", 100)
         .set("service-account-private-key-file", service_account_key)
         .set("root-ca-file", ca)
         .set("cluster-signing-cert-file", signer)

@@ -26,7 +26,7 @@ use crate::config::profile::{Layout, Profile, Settings};
 use crate::config::versions::Program;
 use crate::config::{NodeConfig, at};
 use crate::facts::{CgroupDriver, Facts};
-use crate::types::{Known, Mode, STRONG_CIPHER_SUITES, UnitName};
+use crate::types::{DnsName, Known, Mode, STRONG_CIPHER_SUITES, UnitName};
 
 pub const UNIT: &str = "kubelet.service";
 pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
@@ -109,6 +109,7 @@ pub fn render(
     inputs.extend(binary.asset);
     let flags_file = profile.layout.kubelet_flags;
     let mut service = profile::start(&command, flags_file, &mut inputs, out);
+    let mut tls_bootstrap = None;
     if let Some(access) = setup.access {
         inputs.extend(access.inputs);
         if access.bootstrap_kubeconfig.is_some() && settings["rotateCertificates"] == true {
@@ -116,6 +117,7 @@ pub fn render(
             // CA takes effect. Its certificate is kept elsewhere, so it does not enrol again.
             let forget = oneshot::command("/bin/rm", &["-f", join::KUBECONFIG]);
             service = service.command("ExecStartPre", &forget);
+            tls_bootstrap = name_to_bootstrap(config, &command.arguments);
         }
     }
     let mut after = Vec::new();
@@ -134,9 +136,20 @@ pub fn render(
     after.extend([setup.base, containerd::unit(), manifests]);
     let unit = Unit {
         check: Some(dry_run(command, file, path)),
+        tls_bootstrap,
         ..Unit::started(UnitName::known(UNIT), inputs)
     };
     out.add_after(unit, after);
+}
+
+/// `None` unless the flags make it certain what kubelet would ask for, and where it would keep that.
+fn name_to_bootstrap(config: &NodeConfig, flags: &[String]) -> Option<String> {
+    let is_usual = ["cert-dir", "bootstrap-kubeconfig", "rotate-certificates"]
+        .iter()
+        .all(|flag| config.kubelet.flag(flag).is_none());
+    let name = command_line::flag_value(flags, "hostname-override")?;
+    let name: DnsName = name.parse().ok()?;
+    (is_usual && !config.cluster.identity).then(|| name.to_string())
 }
 
 /// kubelet has no dry run. It validates its flags and its config, and then takes its lock file

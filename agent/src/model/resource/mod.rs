@@ -311,6 +311,18 @@ pub struct Unit {
     pub check: Option<Check>,
     /// An optional unit that fails is tried again at the next boot or change.
     pub need: Need,
+    pub readiness: Readiness,
+    /// For kubelet: the node name for which nodeboot gets the first client certificate.
+    pub tls_bootstrap: Option<String>,
+}
+
+/// When a service counts as started.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Readiness {
+    /// When it says so, or if its `Type=` has no way to, when it has lasted a moment.
+    ByType,
+    /// As soon as systemd has started it, since `ExecStartPre=` does what others wait for.
+    AfterStartPre,
 }
 
 impl Unit {
@@ -323,6 +335,8 @@ impl Unit {
             inputs,
             check: None,
             need: Need::Required,
+            readiness: Readiness::ByType,
+            tls_bootstrap: None,
         }
     }
 
