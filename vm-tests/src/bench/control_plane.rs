@@ -7,7 +7,7 @@ use super::baseline;
 use super::https::{Client, poll};
 use super::table::{self, Times};
 use crate::agent::{APPLY, CONFIG_DIR, config_file};
-use crate::cluster::{MEMBERS, NAME, Overview};
+use crate::cluster::{ETCDCTL, MEMBERS, NAME, Overview};
 use crate::files;
 use crate::guest::Guest;
 use crate::kubeadm::{self, CERTIFICATE_KEY, TOKEN, images, tolerate_a_full_host};
@@ -30,7 +30,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         })?);
         Overview::with_voters(&guests[0], &MEMBERS)?;
 
-        cut_power_without_units(&guests)?;
+        empty_the_cluster(&guests)?;
         in_place.add(until_healthy(lab, &guests, || {
             start_units(&guests).map(|()| kubeconfig)
         })?);
@@ -53,11 +53,20 @@ fn blank(guests: &[Guest]) -> Result<()> {
     in_parallel(guests, Guest::boot).map(drop)
 }
 
-/// The guests boot again, and wait for [`start_units`].
-pub fn cut_power_without_units(guests: &[Guest]) -> Result<()> {
+/// Leaves all that is installed, and etcd's members, but no object of Kubernetes and no pod. The
+/// guests then wait for [`start_units`].
+pub fn empty_the_cluster(guests: &[Guest]) -> Result<()> {
     on_all(guests, &format!("systemctl disable {UNITS}; sync"))?;
     in_parallel(guests, Guest::cut_power)?;
-    in_parallel(guests, Guest::boot).map(drop)
+    in_parallel(guests, Guest::boot)?;
+    on_all(guests, "systemctl start etcd containerd")?;
+    let delete = format!("{ETCDCTL} del --prefix /registry");
+    guests[0].wait_for("etcd is emptied", 60, &delete)?;
+    on_all(
+        guests,
+        "ctr -n k8s.io containers list -q | xargs ctr -n k8s.io containers rm
+        systemctl stop etcd containerd; rm -r /var/lib/kubelet/pods",
+    )
 }
 
 pub fn start_units(guests: &[Guest]) -> Result<()> {

@@ -18,11 +18,6 @@ use crate::payload::{Containerd, Image};
 
 const ROUNDS: usize = 20;
 const NO_OPS: usize = 5;
-/// `bake` leaves an image in the cache, and the first boot loads it into containerd.
-const BAKED: [(&str, &[Image]); 2] = [
-    ("nodeboot, with no image to load", &[]),
-    ("nodeboot, with the pause image to load", &[Image::Pause]),
-];
 
 struct Bench<'a> {
     lab: &'a Lab,
@@ -46,12 +41,11 @@ pub fn run(lab: &Lab) -> Result<()> {
         baseline::PREPARE,
         bench.control.join_arguments(),
     );
-    let [mut own, mut kubeadm, mut in_place, mut no_op] = [(); 4].map(|()| Times::default());
-    let mut baked = BAKED.map(|_| Times::default());
-    let mut reports = Vec::new();
-    let mut baked_reports = BAKED.map(|_| Vec::new());
+    let [mut own, mut kubeadm, mut in_place, mut baked, mut no_op] =
+        [(); 5].map(|()| Times::default());
+    let (mut reports, mut baked_reports) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
-        let guest = bench.configured(&[Image::Pause])?;
+        let guest = bench.configured()?;
         let (seconds, report) = bench.until_ready(&guest, APPLY)?;
         own.add(seconds);
         reports.push((seconds, report));
@@ -69,16 +63,14 @@ pub fn run(lab: &Lab) -> Result<()> {
         kubeadm.add(bench.until_ready(&guest, &join)?.0);
         bench.discard(&guest)?;
 
-        for (case, (_, images)) in BAKED.iter().enumerate() {
-            let guest = bench.configured(images)?;
-            guest.run(&format!(
-                "nodeboot bake --no-seal --allow-secrets --config {CONFIG_DIR}"
-            ))?;
-            let (seconds, report) = bench.until_ready(&guest, APPLY)?;
-            baked[case].add(seconds);
-            baked_reports[case].push((seconds, report));
-            bench.discard(&guest)?;
-        }
+        let guest = bench.configured()?;
+        guest.run(&format!(
+            "nodeboot bake --no-seal --allow-secrets --config {CONFIG_DIR}"
+        ))?;
+        let (seconds, report) = bench.until_ready(&guest, APPLY)?;
+        baked.add(seconds);
+        baked_reports.push((seconds, report));
+        bench.discard(&guest)?;
     }
 
     let peer = ("script and `kubeadm join`", &kubeadm);
@@ -86,18 +78,15 @@ pub fn run(lab: &Lab) -> Result<()> {
     let spread = own.slowest() / own.median();
     println!("\nnodeboot's slowest round took {spread:.2} times its median.");
     table::head("Baked guest to Node Ready", &["Added to in place"]);
-    for ((name, _), times) in BAKED.iter().zip(&baked) {
-        let added = (times.median() / in_place.median() - 1.0) * 100.0;
-        println!("| {name} | {times} | {added:.0}% |");
-    }
+    let added = (baked.median() / in_place.median() - 1.0) * 100.0;
+    println!("| nodeboot, with the pause image | {baked} | {added:.0}% |");
     table::head("No-op with systemd", &[]);
     println!("| nodeboot | {no_op} |");
 
     println!();
-    let [_, mut with_image] = baked_reports;
     draw(lab, &mut reports, ROUNDS / 2, "waterfall.svg")?;
     draw(lab, &mut reports, ROUNDS - 1, "waterfall-slowest.svg")?;
-    draw(lab, &mut with_image, ROUNDS / 2, "waterfall-baked.svg")
+    draw(lab, &mut baked_reports, ROUNDS / 2, "waterfall-baked.svg")
 }
 
 /// Draws the run that `rank` others are faster than. Each is its seconds until Ready, and its report.
@@ -116,11 +105,11 @@ impl Bench<'_> {
         self.lab.boot(&format!("w{}", self.guests))
     }
 
-    fn configured(&mut self, images: &[Image]) -> Result<Guest> {
+    fn configured(&mut self) -> Result<Guest> {
         let guest = self.blank()?;
         let mut config =
             (self.control).worker_config(self.lab, &guest, Containerd::V2, Trust::PinnedHash)?;
-        config["images"] = self.lab.payload.images(images)?;
+        config["images"] = self.lab.payload.images(&[Image::Pause])?;
         config["daemon"] = json!({"healthyFor": "1s", "checkInterval": "2s"});
         guest.lock(&config)?;
         Ok(guest)

@@ -7,6 +7,7 @@ pub(crate) mod https;
 mod idle;
 mod install;
 mod join;
+mod kops;
 mod nodes;
 mod rollout;
 mod scale;
@@ -20,9 +21,10 @@ use anyhow::{Context, Result};
 use crate::scenarios::Steps;
 
 /// Each runs in a sandbox of its own.
-pub const BENCHES: [(&str, Steps); 10] = [
+pub const BENCHES: [(&str, Steps); 11] = [
     ("install", install::unthrottled),
     ("slow-mirror", install::throttled),
+    ("kops", kops::run),
     ("join", join::run),
     ("up", up::run),
     ("members", control_plane::run),

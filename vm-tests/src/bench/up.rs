@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::control_plane::{cut_power_without_units, start_units, until_healthy};
+use super::control_plane::{empty_the_cluster, start_units, until_healthy};
 use super::https::{Client, poll};
 use super::table::{self, Times};
 use crate::cluster::quick_start::{self, KUBECONFIG};
@@ -21,14 +21,13 @@ pub fn run(lab: &Lab) -> Result<()> {
         let up = quick_start::up_command(lab, guest, &quick_start::sections(lab)?)?;
         own.add(until_healthy(lab, guests, || {
             guest.type_in(&up)?;
-            wait_for_dns(guest, &[])
+            wait_for_dns(guest)
         })?);
 
-        let former = ready_dns_containers(&mut client(guest)?)?;
-        cut_power_without_units(guests)?;
+        empty_the_cluster(guests)?;
         in_place.add(until_healthy(lab, guests, || {
             start_units(guests)?;
-            wait_for_dns(guest, &former)
+            wait_for_dns(guest)
         })?);
     }
     table::head("A blank guest to a cluster with DNS", &["Times in place"]);
@@ -38,25 +37,17 @@ pub fn run(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn client(guest: &Guest) -> Result<Client> {
-    Client::of_api(&guest.read(KUBECONFIG)?, guest.address().v4())
-}
-
-/// After a power cut, the API still shows the `former` containers as ready. Returns the kubeconfig.
-fn wait_for_dns(guest: &Guest, former: &[String]) -> Result<String> {
-    let mut api = client(guest)?;
+/// Returns the kubeconfig.
+fn wait_for_dns(guest: &Guest) -> Result<String> {
+    let kubeconfig = guest.read(KUBECONFIG)?;
+    let mut api = Client::of_api(&kubeconfig, guest.address().v4())?;
     poll("CoreDNS is ready", || {
-        let ready = ready_dns_containers(&mut api)?;
-        ensure!(ready.iter().any(|id| !former.contains(id)), "it is not");
+        let path = "/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-dns";
+        let pods = api.json(path)?;
+        let mut pods = pods["items"].as_array().into_iter().flatten();
+        let is_ready = pods.any(|pod| pod["status"]["containerStatuses"][0]["ready"] == true);
+        ensure!(is_ready, "it is not");
         Ok(())
     })?;
-    guest.read(KUBECONFIG)
-}
-
-fn ready_dns_containers(api: &mut Client) -> Result<Vec<String>> {
-    let pods = api.json("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-dns")?;
-    let pods = pods["items"].as_array().into_iter().flatten();
-    let ready = (pods.map(|pod| &pod["status"]["containerStatuses"][0]))
-        .filter(|container| container["ready"] == true);
-    Ok(ready.map(|it| it["containerID"].to_string()).collect())
+    Ok(kubeconfig)
 }

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use crate::delivery::{checkout, locked_config, user_data, wait_until_applied};
 use crate::kubeadm::{ControlPlane, Trust};
 use crate::lab::Lab;
-use crate::payload::Containerd;
+use crate::payload::{Containerd, Image};
 
 pub fn run(lab: &Lab) -> Result<()> {
     let control = lab.step("kubeadm makes a control plane", || ControlPlane::start(lab))?;
@@ -14,15 +14,24 @@ pub fn run(lab: &Lab) -> Result<()> {
     let config = locked_config(lab, "config", &config)?;
     let builders_id = guest.read("/etc/machine-id")?;
 
-    lab.step("bake installs the programs, and seals the machine", || {
-        guest.upload(&config, "/run/config")?;
-        guest.write("/root/.ssh/authorized_keys", "the builder's")?;
-        guest.upload(&checkout("images/bake"), "/root/bake")?;
-        // A container has no cloud-init to wait for.
-        guest.run("ln -s true /usr/bin/cloud-init; /root/bake nodeboot /run/config")?;
-        guest.run("kubelet --version; test ! -e /etc/kubernetes")?;
-        guest.expect("cat /etc/machine-id; ls /root/.ssh", "")
-    })?;
+    lab.step(
+        "bake installs the programs and images, and seals the machine",
+        || {
+            guest.upload(&config, "/run/config")?;
+            guest.write("/root/.ssh/authorized_keys", "the builder's")?;
+            guest.upload(&checkout("images/bake"), "/root/bake")?;
+            // A container has no cloud-init to wait for.
+            guest.run("ln -s true /usr/bin/cloud-init; /root/bake nodeboot /run/config")?;
+            guest.run("kubelet --version; test ! -e /etc/kubernetes; ! pgrep containerd")?;
+            guest.expect("find /var/lib/containerd -name uuid", "")?;
+            // The first boot has no archive to load an image from.
+            for image in [Image::Pause, Image::Busybox] {
+                let hash = lab.payload.image(image)?.sha256;
+                guest.run(&format!("echo damaged >/var/cache/nodeboot/sha256/{hash}"))?;
+            }
+            guest.expect("cat /etc/machine-id; ls /root/.ssh", "")
+        },
+    )?;
     lab.step(
         "it boots with a new ID, and turns Ready with no download",
         || {
@@ -46,5 +55,12 @@ pub fn run(lab: &Lab) -> Result<()> {
             ensure!(requests.is_empty(), "it asked for {requests:?}");
             Ok(())
         },
-    )
+    )?;
+    lab.step("a pod runs from the images that bake loaded", || {
+        control.kubectl.run_pod("baked", &guest, "echo hello")?;
+        let pinned = "ctr -n k8s.io images list -q 'labels.\"io.cri-containerd.pinned\"==pinned'";
+        let pinned = guest.run(pinned)?;
+        ensure!(pinned.contains(&Image::Pause.name()), "pinned are {pinned}");
+        Ok(())
+    })
 }

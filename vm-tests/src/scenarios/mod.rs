@@ -18,7 +18,7 @@ mod hosts;
 mod install;
 mod inventory;
 mod kernel;
-mod kops;
+pub(crate) mod kops;
 mod kubeadm;
 mod monitoring;
 mod packages;

@@ -46,6 +46,10 @@ pub fn run(lab: &Lab) -> Result<()> {
         "apply makes each a Ready node, with containerd 1.7 and 2.x",
         &|worker| worker.joins(kubectl),
     )?;
+    each(
+        "kubelet had its certificate when it started, and asked for no other",
+        &|worker| worker.asked_once(kubectl),
+    )?;
     each("each runs a pod, and kubectl shows its logs", &|worker| {
         worker.runs_a_pod(kubectl)
     })?;
@@ -110,6 +114,15 @@ impl Worker {
             "it runs {runtime}"
         );
         Ok(())
+    }
+
+    fn asked_once(&self, kubectl: &Kubectl) -> Result<()> {
+        let all = kubectl.run("get csr --output=name")?;
+        let is_nodeboots = |csr: &&str| csr.contains("/nodeboot-");
+        ensure!(all.lines().filter(is_nodeboots).count() == 2, "{all}");
+        let files = "cd /var/lib/kubelet/pki; echo kubelet-client-*";
+        let expected = "kubelet-client-current.pem kubelet-client-enrolled.pem";
+        self.guest.expect(files, expected)
     }
 
     fn runs_a_pod(&self, kubectl: &Kubectl) -> Result<()> {

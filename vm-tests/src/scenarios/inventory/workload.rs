@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use crate::kubectl::Kubectl;
@@ -56,7 +56,9 @@ impl Workload {
             for pod in pods["items"].as_array().into_iter().flatten() {
                 let name = pod["metadata"]["name"].as_str().unwrap_or_default();
                 ensure!(kubectl.run(&format!("exec {name} -- cat /secret/text"))? == SECRET);
-                containers.insert(pod["status"]["containerStatuses"][0]["containerID"].to_string());
+                // A container runs before kubelet has reported it.
+                let id = pod["status"]["containerStatuses"][0]["containerID"].as_str();
+                containers.insert(id.context("its status names no container")?.to_owned());
             }
             let stored =
                 kubectl.run("get secret/web --output=go-template={{.data.text|base64decode}}")?;

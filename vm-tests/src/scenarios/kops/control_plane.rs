@@ -29,7 +29,8 @@ const KEYSETS: [&str; 6] = [
 const ETCD_KEYS: &str = "/etc/kubernetes/pki/etcd-manager-main";
 
 pub fn run(lab: &Lab) -> Result<()> {
-    let guest = &super::boot(lab, "control")?;
+    let guest = &lab.boot("control")?;
+    super::prepare(lab, guest)?;
     guest.write("/etc/environment", "")?;
     let (name, host) = crate::emulators::allow_http();
     guest.write("/etc/nodeboot/environment", format!("{name}={host}\n"))?;

@@ -17,21 +17,26 @@ use crate::wait::wait_for;
 
 const CLUSTER: &str = "kops.lab.test";
 const UNIT: &str = "kops-configuration.service";
-const BOOT_CONFIG: &str = "/opt/kops/conf/kube_env.yaml";
+pub const BOOT_CONFIG: &str = "/opt/kops/conf/kube_env.yaml";
 
-/// A guest with logrotate, since it has no repository to get that from.
-fn boot(lab: &Lab, name: &str) -> Result<Guest> {
-    let guest = lab.boot(name)?;
+/// Gives a blank guest logrotate, since it has no repository to get that from.
+fn prepare(lab: &Lab, guest: &Guest) -> Result<()> {
     let paths = [
         "usr/sbin/logrotate",
         "usr/lib/x86_64-linux-gnu/libpopt.so.0",
         "etc/logrotate.conf",
     ];
-    super::stand_ins::install_repacked(lab, &guest, "logrotate", &paths)?;
-    guest.run("rm /usr/local/bin/nodeboot; mkdir /var/lib/logrotate")?;
+    super::stand_ins::install_repacked(lab, guest, "logrotate", &paths)?;
+    guest.run("mkdir /var/lib/logrotate")?;
     // Debian builds containerd to look there, and upstream in /opt/cni/bin.
-    guest.run("ln -s /opt/cni/bin /usr/lib/cni")?;
-    Ok(guest)
+    guest.run("ln -s /opt/cni/bin /usr/lib/cni").map(drop)
+}
+
+/// Its URL and its hash.
+pub fn kubectl_asset(lab: &Lab) -> Result<(String, String)> {
+    let path = format!("/release/v{KUBERNETES}/bin/linux/amd64/kubectl");
+    let sha256 = files::sha256(lab.payload.kubernetes(KUBERNETES)?.join("kubectl"))?;
+    Ok((lab.mirror.url(&path), sha256))
 }
 
 /// What the node configs of all roles have. `images` are started through `/go-runner`.
@@ -40,10 +45,7 @@ fn node_config(lab: &Lab, containerd: Containerd, images: &[Image]) -> Result<Va
     let locked =
         LockedAsset::parse_all(&lock_file(lab.nodeboot(), &json!({"versions": versions}))?)?;
     let mut assets = Vec::from_iter(locked.iter().map(|it| format!("{}@{}", it.sha256, it.url)));
-    let kubectl = files::sha256(lab.payload.kubernetes(KUBERNETES)?.join("kubectl"))?;
-    let url = lab
-        .mirror
-        .url(&format!("/release/v{KUBERNETES}/bin/linux/amd64/kubectl"));
+    let (url, kubectl) = kubectl_asset(lab)?;
     assets.push(format!("{kubectl}@{url}"));
 
     let plain = [Image::Pause, Image::Busybox].map(|it| lab.payload.image(it));
@@ -96,7 +98,9 @@ fn launch(lab: &Lab, guest: &Guest, boot_config: &Value, exported: Variables) ->
         "/root/user-data",
         script.replace("# VARIABLES\n", &lines.collect::<String>()),
     )?;
-    guest.run("bash /root/user-data").map(drop)
+    guest
+        .run("rm /usr/local/bin/nodeboot; bash /root/user-data")
+        .map(drop)
 }
 
 /// Waits until the unit's run of this boot has succeeded, and gives what it changed.

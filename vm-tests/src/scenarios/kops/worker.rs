@@ -20,68 +20,88 @@ use crate::process::Run;
 use crate::scenarios::time_services;
 use crate::wait::wait_for;
 
-const NODE: &str = "i-0abc";
+pub const NODE: &str = "i-0abc";
 const REGION: &str = "eu-west-1";
 
-/// A worker that has joined.
-pub struct Worker {
-    pub guest: Guest,
-    /// What it asked of AWS.
+/// The mocks of EC2 and of kops-controller.
+pub struct Cloud {
+    pub boot_config: Value,
+    /// What the instance asked of AWS.
     calls: Arc<Mutex<Vec<String>>>,
     log: Arc<Mutex<controller::Log>>,
 }
 
-/// Makes a Ready node that runs a pod, of a guest that has timesyncd as Debian's cloud images do.
-pub fn join(lab: &Lab, control: &ControlPlane) -> Result<Worker> {
-    let (kubectl, ca) = (&control.kubectl, pose_as_kops(&control.guest)?);
-    let guest = &super::boot(lab, NODE)?;
+impl Cloud {
+    pub fn serve(
+        guest: &Guest,
+        node_config: &Value,
+        ca: Pair,
+        is_ready: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let address = guest.address().v4().to_string();
+        let calls = instance::serve(
+            json!({"instanceId": NODE, "localIpv4": address, "region": REGION, "zone": "eu-west-1a"}),
+        )?;
+        let config = serde_yaml::to_string(node_config)?;
+        let name = format!("kops-controller.internal.{CLUSTER}");
+        let boot_config = json!({
+            "CloudProvider": "aws",
+            "ClusterName": CLUSTER,
+            "InstanceGroupName": "nodes",
+            "InstanceGroupRole": "Node",
+            "APIServerIPs": [LAB.v4()],
+            "NodeupConfigHash": config_hash(&config),
+            "ConfigServer": {
+                // Nothing listens on the first.
+                "servers": ([3989, controller::PORT].map(|port| format!("https://{}:{port}/", LAB.v4()))),
+                "tlsServerName": name,
+                "CACertificates": ca.certificate,
+            },
+        });
+        let controller = Controller {
+            proof: Proof::Role(REGION.into()),
+            node: NODE.into(),
+            node_hosts: vec![NODE.into(), address],
+            is_ready: Box::new(is_ready),
+            config,
+            secrets: Default::default(),
+            cas: [(CLUSTER_CA.into(), ("1".into(), ca))].into(),
+        };
+        Ok(Self {
+            log: controller.serve(&[name])?,
+            boot_config,
+            calls,
+        })
+    }
+}
+
+/// Gives a blank guest timesyncd, as Debian's cloud images have it, and the mocks' addresses.
+pub fn prepare(lab: &Lab, guest: &Guest) -> Result<()> {
+    super::prepare(lab, guest)?;
     time_services::start_timesyncd(lab, guest)?;
-    let address = guest.address().v4().to_string();
-    let calls = instance::serve(
-        json!({"instanceId": NODE, "localIpv4": address, "region": REGION, "zone": "eu-west-1a"}),
-    )?;
     let endpoints = instance::variables()
         .into_iter()
         .map(|(name, url)| format!("{name}={url}\n"));
-    guest.write("/etc/environment", endpoints.collect::<String>())?;
+    guest.write("/etc/environment", endpoints.collect::<String>())
+}
 
-    let config = serde_yaml::to_string(&node_config(lab)?)?;
-    let name = format!("kops-controller.internal.{CLUSTER}");
-    let boot_config = json!({
-        "CloudProvider": "aws",
-        "ClusterName": CLUSTER,
-        "InstanceGroupName": "nodes",
-        "InstanceGroupRole": "Node",
-        "APIServerIPs": [LAB.v4()],
-        "NodeupConfigHash": config_hash(&config),
-        "ConfigServer": {
-            // Nothing listens on the first.
-            "servers": ([3989, controller::PORT].map(|port| format!("https://{}:{port}/", LAB.v4()))),
-            "tlsServerName": name,
-            "CACertificates": ca.certificate,
-        },
-    });
+/// Makes a Ready node that runs a pod.
+pub fn join(lab: &Lab, control: &ControlPlane) -> Result<(Guest, Cloud)> {
+    let (kubectl, ca) = (&control.kubectl, pose_as_kops(&control.guest)?);
+    let guest = &lab.boot(NODE)?;
+    prepare(lab, guest)?;
     let observer = Kubectl::new(lab, &control.guest.read("/etc/kubernetes/admin.conf")?)?;
     let is_ready = move || {
         let wait = ["wait", "--for=condition=Ready", "--timeout=0", "node", NODE];
         observer.command().args(wait).run().is_ok()
     };
-    let controller = Controller {
-        proof: Proof::Role(REGION.into()),
-        node: NODE.into(),
-        node_hosts: vec![NODE.into(), address],
-        is_ready: Box::new(is_ready),
-        config,
-        secrets: Default::default(),
-        cas: [(CLUSTER_CA.into(), ("1".into(), ca))].into(),
-    };
-    let log = controller.serve(&[name])?;
+    let cloud = Cloud::serve(guest, &node_config(lab)?, ca, is_ready)?;
 
     lab.step("user data of kOps's shape makes a Ready node", || {
         super::launch(
             lab,
             guest,
-            &boot_config,
+            &cloud.boot_config,
             vec![("AWS_REGION", REGION.into())],
         )?;
         changes_of_this_boot(guest)?;
@@ -91,7 +111,7 @@ pub fn join(lab: &Lab, control: &ControlPlane) -> Result<Worker> {
             kubectl.run(&format!("patch node {NODE} --patch={range}"))
         })?;
         kubectl.wait_until_ready(guest)?;
-        let requests = log.lock().unwrap().requests.clone();
+        let requests = cloud.log.lock().unwrap().requests.clone();
         let certificates = json!(["kube-proxy", "kubelet", "kubelet-server"]);
         ensure!(
             requests.len() == 2 && requests[1]["certs"] == certificates,
@@ -117,14 +137,13 @@ ensure!(said == "reached", "the pod said {said:?}");
     lab.step("chrony has replaced timesyncd", || {
         time_services::expect_chrony(guest, "169.254.169.123")
     })?;
-    let guest = guest.clone();
-    Ok(Worker { guest, calls, log })
+    Ok((guest.clone(), cloud))
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
     let control = lab.step("kubeadm makes a control plane", || ControlPlane::start(lab))?;
     let kubectl = &control.kubectl;
-    let Worker { guest, calls, log } = &join(lab, &control)?;
+    let (guest, Cloud { calls, log, .. }) = &join(lab, &control)?;
     lab.step("systemd finds no fault in its units", || {
         let own = "$(find /etc/systemd/system -maxdepth 1 -type f)";
         guest.expect(&format!("systemd-analyze verify --man=no {own} 2>&1"), "")
@@ -198,7 +217,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     })
 }
 
-fn node_config(lab: &Lab) -> Result<Value> {
+pub fn node_config(lab: &Lab) -> Result<Value> {
     let proxy = Image::KubeProxy(KUBERNETES);
     let mut config = super::node_config(lab, Containerd::V2, &[proxy])?;
     let stand_in = "/ecr-credential-provider-linux-amd64";

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::facts::Facts;
 use super::worker::{ADOPT, UNDO, Worker, expect_kubelet, expect_refusal};
-use super::{CONFIG_DIR, KUBELET_CONFIG, kubelet_upgrade, packaged};
+use super::{DEFAULT_CONFIG_DIR, KUBELET_CONFIG, kubelet_upgrade, packaged};
 use crate::agent::{config_file, lock_file};
 use crate::guest::Guest;
 use crate::kubeadm::ControlPlane;
@@ -128,7 +128,7 @@ fn upgrades_in_place(lab: &Lab, worker: &mut Worker) -> Result<()> {
         "/root/upgrade/60-lock.yaml",
         lock_file(lab.nodeboot(), &upgrade)?,
     )?;
-    guest.run(&format!("mv /root/upgrade/* {CONFIG_DIR}"))?;
+    guest.run(&format!("mv /root/upgrade/* {DEFAULT_CONFIG_DIR}"))?;
     guest.type_in("nodeboot apply")?;
     guest.type_in(UNDO)?;
     expect_kubelet(guest, "/usr/local/bin/kubelet", KUBERNETES)?;

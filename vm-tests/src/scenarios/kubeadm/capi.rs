@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{CONFIG_DIR, image_config, short_timers};
+use super::{DEFAULT_CONFIG_DIR, image_config, short_timers};
 use crate::agent::config_file;
 use crate::delivery::BINARY_PATH;
 use crate::guest::Guest;
@@ -113,7 +113,7 @@ fn bootstrap_data(lab: &Lab, control: &ControlPlane) -> Result<String> {
 fn applies_a_setting(kubectl: &Kubectl, vm: &Guest) -> Result<()> {
     let config = json!({"kubelet": {"config": {"maxPods": 42}}, "daemon": short_timers()});
     vm.write(
-        &format!("{CONFIG_DIR}/30-later.yaml"),
+        &format!("{DEFAULT_CONFIG_DIR}/30-later.yaml"),
         config_file(&config)?,
     )?;
     vm.type_in("nodeboot apply")?;

@@ -19,7 +19,7 @@ use crate::kubeadm::{ControlPlane, Trust};
 use crate::lab::Lab;
 use crate::payload::Containerd;
 
-const CONFIG_DIR: &str = "/etc/nodeboot/config.d";
+const DEFAULT_CONFIG_DIR: &str = "/etc/nodeboot/config.d";
 const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 /// What `adopt` and `kubeadm join` write.
 const WRITTEN_CONFIG: &str = "/etc/nodeboot/config.d/00-kubeadm.yaml";
@@ -52,9 +52,9 @@ fn image_config(
     let lock = lock_file(lab.nodeboot(), &json!({"versions": sections["versions"]}))?;
     Ok([
         (
-            format!("{CONFIG_DIR}/10-image.yaml"),
+            format!("{DEFAULT_CONFIG_DIR}/10-image.yaml"),
             config_file(&sections)?,
         ),
-        (format!("{CONFIG_DIR}/20-lock.yaml"), lock),
+        (format!("{DEFAULT_CONFIG_DIR}/20-lock.yaml"), lock),
     ])
 }
