@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use clap::Parser;
+use clap::CommandFactory;
 
-use super::{Cli, Command};
+use super::Cli;
 
 pub const NODEUP: &str = "nodeup";
 const KUBEADM: &str = "kubeadm";
@@ -28,20 +28,22 @@ pub fn rewritten(mut words: Vec<OsString>) -> Vec<OsString> {
         // A usage line would otherwise have the name twice.
         words.splice(..1, ["nodeboot".into(), name.into()]);
     }
-    if let Some(start) = words.iter().position(|word| word == KUBEADM) {
-        let rest = words.split_off(start + 1);
-        words.extend(without_log_level(rest));
-    }
-    let is_command = |end: &usize| {
-        words[*end] == NODEUP
-            && Cli::try_parse_from(&words[..=*end])
-                .is_ok_and(|cli| matches!(cli.command, Command::Nodeup(_)))
-    };
-    if let Some(end) = (1..words.len()).find(is_command) {
-        let flags = words.split_off(end + 1);
+    if let Some(flags) = take_after(&mut words, KUBEADM) {
+        words.extend(without_log_level(flags));
+    } else if let Some(flags) = take_after(&mut words, NODEUP) {
         words.extend(in_our_syntax(flags));
     }
     words
+}
+
+/// Removes the words after `command`, if that is the command and no flag's value.
+fn take_after(words: &mut Vec<OsString>, command: &str) -> Option<Vec<OsString>> {
+    let is_command = |end: &usize| {
+        let parse = || (Cli::command().ignore_errors(true)).try_get_matches_from(&words[..=*end]);
+        words[*end] == command && parse().is_ok_and(|it| it.subcommand_name() == Some(command))
+    };
+    let end = (1..words.len()).find(is_command)?;
+    Some(words.split_off(end + 1))
 }
 
 /// What it does not understand passes through, for clap to refuse.
@@ -118,8 +120,20 @@ mod tests {
     }
 
     #[test]
+    fn kubeadms_log_level_is_dropped_wherever_it_stands() {
+        assert_eq!(
+            rewritten("/usr/bin/kubeadm --v=5 join a:6443 -v 2"),
+            "nodeboot kubeadm join a:6443"
+        );
+    }
+
+    #[test]
     fn another_command_keeps_its_words() {
-        let line = "nodeboot apply -c nodeup -v";
-        assert_eq!(rewritten(line), line);
+        for line in [
+            "nodeboot apply -c nodeup -v",
+            "nodeboot apply -c kubeadm -v 2",
+        ] {
+            assert_eq!(rewritten(line), line);
+        }
     }
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::cluster_readiness;
 use super::first_run::{self, NodeFiles, Progress};
 use super::up;
 use crate::clients::daemon::joining::Texts;
@@ -112,6 +113,6 @@ pub async fn start(
         log::info!("restoring etcd's data");
         restore::restore(machine, member, origin, &Default::default(), deadline).await?;
     }
-    up::wait_until_it_works(machine, &loaded, deadline).await?;
+    cluster_readiness::wait(machine, &loaded, deadline).await?;
     first_run::mark_finished(root)
 }

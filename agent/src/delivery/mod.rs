@@ -3,6 +3,7 @@
 pub mod adopt;
 pub mod bake;
 mod bake_images;
+mod cluster_readiness;
 pub mod first_node;
 pub mod first_run;
 mod image_secrets;

@@ -8,12 +8,10 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use serde_json::json;
 
-use super::first_run::{self, NodeFiles, Progress, READY_TIMEOUT};
-use super::join;
-use crate::clients::cluster_config::{self, Layers, Object};
+use super::first_run::{self, NodeFiles, Progress};
+use super::{cluster_readiness, join};
+use crate::clients::cluster_config::{self, Layers};
 use crate::clients::daemon::joining::Role;
-use crate::clients::kubernetes::{self, Kubernetes, Pod, SYSTEM_PODS};
-use crate::cluster::controllers::admins;
 use crate::cluster::joining::tokens;
 use crate::config::components::Moment;
 use crate::config::control_plane::{ControlPlane, SECRET_FILES, SECRETS_DIR, SIGNING_KEY};
@@ -22,8 +20,7 @@ use crate::config::saved::Loaded;
 use crate::config::{Document, NodeConfig, Problems, yaml};
 use crate::host::etcd_disk::EtcdDisk;
 use crate::host::{Root, fs};
-use crate::logging::notice::Notice;
-use crate::model::{addons, control_plane, kubelet};
+use crate::model::{control_plane, kubelet};
 use crate::net::Deadline;
 use crate::node::{Machine, layers};
 use crate::setup::access::{ADMIN_LIFETIME, AdminAccess};
@@ -316,7 +313,7 @@ async fn finish(
 ) -> Result<Cluster> {
     let root = &machine.root;
     let (ca, address) = (ClusterCa::of_node(root)?, join::own_address(machine)?);
-    wait_until_it_works(machine, loaded, deadline).await?;
+    cluster_readiness::wait(machine, loaded, deadline).await?;
     let api = ca.connect(&control_plane::local_url())?;
     let is_ours = |it: &tokens::Token| {
         it.description == TOKEN_DESCRIPTION && !it.has_expired(SystemTime::now())
@@ -350,85 +347,4 @@ async fn finish(
             .runs_etcd()
             .then(|| config.etcd.snapshots.store.0.to_string()),
     })
-}
-
-pub(super) async fn wait_until_it_works(
-    machine: &Machine,
-    loaded: &Loaded,
-    deadline: Deadline,
-) -> Result<()> {
-    let deadline = deadline.or_after(READY_TIMEOUT);
-    // Without a pod network the node cannot turn Ready, and the operator needs the API to add one.
-    let plane = loaded.config.control_plane.as_ref();
-    let has_network =
-        loaded.config.network.has_bridge() || plane.is_some_and(|it| !it.manifests.is_empty());
-    if has_network {
-        first_run::wait_until_ready(machine, loaded, deadline).await?;
-    }
-    let api = ClusterCa::of_node(&machine.root)?.connect(&control_plane::local_url())?;
-    let mut notice = Notice::default();
-    while let Err(cause) = works(&api, &loaded.config, has_network).await {
-        if deadline.remaining().is_some_and(|left| left.is_zero()) {
-            bail!("the cluster does not work yet: {cause:#}; `nodeboot doctor` says more");
-        }
-        notice.say(
-            log::Level::Info,
-            format!("waiting for the cluster: {cause:#}"),
-        );
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
-    if !has_network {
-        log::warn!("the node turns Ready once you have installed a CNI add-on");
-    }
-    Ok(())
-}
-
-/// Fails with what is missing before pods can be created, use Services and look up names.
-async fn works(api: &Kubernetes, config: &NodeConfig, has_network: bool) -> Result<()> {
-    let account = [
-        "api",
-        "v1",
-        "namespaces",
-        "default",
-        "serviceaccounts",
-        "default",
-    ];
-    anyhow::ensure!(
-        api.get::<kubernetes::Object>(&account).await?.is_some()
-            && admins::was_bound(
-                api,
-                &config.control_plane.clone().unwrap_or_default().admin_group
-            )
-            .await?
-            && Object::config(&Layer::Members)
-                .read(api)
-                .await?
-                .bytes
-                .is_some(),
-        "it is still starting"
-    );
-    let add_ons = [
-        (
-            "kube-proxy",
-            "k8s-app=kube-proxy",
-            addons::kube_proxy_image(config),
-        ),
-        (
-            "CoreDNS",
-            addons::CORE_DNS_SELECTOR,
-            addons::core_dns_image(config).filter(|_| has_network),
-        ),
-    ];
-    for (name, label, _) in add_ons.iter().filter(|(.., image)| image.is_some()) {
-        let (pods, _) = api
-            .list::<Pod>(&SYSTEM_PODS, &[("labelSelector", label)])
-            .await?;
-        if !pods.iter().any(|pod| pod.status.conditions.is_ready()) {
-            match pods.iter().flat_map(Pod::missing_images).next() {
-                Some(image) => bail!("{name} cannot pull its image {image}"),
-                None => bail!("{name} is not ready"),
-            }
-        }
-    }
-    Ok(())
 }

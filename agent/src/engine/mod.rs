@@ -13,6 +13,7 @@ mod ownership;
 mod path_handover;
 mod plan;
 mod prune;
+mod releasing;
 mod reload;
 pub mod report;
 mod rollback;

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::releasing;
 use super::run::Run;
 use super::state::{Event, OwnedPath};
-use super::tree;
 use crate::model::resource::{Placement, ResourceId, Spec};
 use crate::types::AbsolutePath;
 
@@ -98,7 +98,7 @@ impl Handover {
             .flat_map(|path| self.owners[*path].iter().map(move |id| (id, *path)))
             .collect();
         let restarts = Vec::from_iter(paths.iter().flat_map(|(id, _)| run.pending_restarts(id)));
-        tree::release(run, paths, restarts)
+        releasing::release(run, paths, restarts)
     }
 }
 

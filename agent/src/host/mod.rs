@@ -20,6 +20,7 @@ pub mod hosts_file;
 pub mod image_layers;
 pub mod images;
 pub mod immutable;
+pub mod journal;
 pub mod kernel;
 pub mod kubelet_credential;
 pub mod lock;

@@ -10,7 +10,7 @@ use tokio::sync::broadcast;
 use zbus::wire::{DynamicType, OwnedObjectPath, OwnedVariant};
 use zbus::{Connection, Message, MessageStream};
 
-use super::command::{self, command};
+use super::journal::last_log_lines;
 use crate::model::resource::Readiness;
 use crate::net::Deadline;
 use crate::net::retry::{Fault, retry};
@@ -430,22 +430,5 @@ impl Properties {
         let value = self.0.get(name).and_then(|value| value.try_clone().ok());
         (value.and_then(|value| value.try_into().ok()))
             .with_context(|| format!("systemd did not report the unit's {name}"))
-    }
-}
-
-pub async fn last_log_lines(unit: &str) -> String {
-    // The run's own deadline may have passed already.
-    let deadline = Deadline::after(Duration::from_secs(3));
-    // The last lines of a process that has just died may not be in the journal yet.
-    drop(command::run(command("journalctl").arg("--sync"), deadline).await);
-    let mut read = command("journalctl");
-    read.args(["--boot", "--lines=30", "--output=cat", "--quiet"]);
-    read.args(["--unit", unit]);
-    match command::run(&mut read, deadline).await {
-        Ok(lines) if !lines.trim().is_empty() => {
-            let lines = crate::logging::redact_log(unit, &lines);
-            format!("; its last log lines:{}", command::quote(&lines))
-        }
-        _ => format!("; see `journalctl --unit {unit}`"),
     }
 }

@@ -20,6 +20,7 @@ mod progress;
 mod records;
 pub mod remote;
 pub mod removal;
+mod removal_layers;
 mod ssh;
 mod waiting;
 

@@ -6,7 +6,7 @@ use super::authorities::bundles;
 use super::resource::{CaSource, Command, Component, Entry, Kind, PinnedCa, ResourceId};
 use super::{Builder, agent, balancer, cloud, formats};
 use crate::config::cluster::Cluster;
-use crate::config::{NodeConfig, at, saved};
+use crate::config::{NodeConfig, at, saved, yaml};
 use crate::facts::Facts;
 use crate::pki;
 use crate::pki::kubeconfig::{self, Credential, Material};
@@ -74,7 +74,7 @@ pub fn render(
 /// Whether two bootstrap kubeconfigs both have a token, and are the same in all else.
 pub fn differ_only_in_token(one: &[u8], other: &[u8]) -> bool {
     let without_token = |bytes: &[u8]| {
-        let mut kubeconfig: serde_json::Value = serde_yaml::from_slice(bytes).ok()?;
+        let mut kubeconfig = yaml::last_document(bytes.into()).ok()?;
         kubeconfig.pointer_mut("/users/0/user/token")?.take();
         Some(kubeconfig)
     };

@@ -43,7 +43,8 @@ pub fn run(lab: &Lab) -> Result<()> {
     let (_, foreign) = create_volume(lab, &cluster, "another")?;
     let mut config = cluster.config("a", &[])?;
     config["controlPlane"]["member"] = json!(null);
-    config["etcd"] = json!({"volume": {"tags": {"etcd-of": "lab"}}, "timeout": "10s"});
+    config["etcd"]["volume"] = json!({"tags": {"etcd-of": "lab"}});
+    config["etcd"]["timeout"] = json!("10s");
     // Emulation is slow, and etcd needs neither of these.
     config["kubelet"] = json!({"binary": "/usr/bin/true"});
     config["containerd"] = json!({"binary": "/usr/bin/true"});

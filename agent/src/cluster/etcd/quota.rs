@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 
 use super::health::Problem;
-use super::member::{ClusterView, EtcdMember};
+use super::member::{ClusterView, EtcdMember, Server};
 use super::membership::Entry;
 use crate::clients::etcd::AlarmMember;
 
@@ -96,17 +96,28 @@ pub async fn run(member: &EtcdMember) {
     }
 }
 
+/// This member's etcd, if it leads a quorum.
+fn own_leader(view: &ClusterView) -> Option<&Server> {
+    let probe = view.seen.local.as_ref().filter(|probe| probe.leads)?;
+    view.quorum().and(view.server(probe.identity.member))
+}
+
 async fn run_once(member: &EtcdMember, compacted: &mut bool) -> Result<()> {
-    let view = member.observe().await?;
-    let leader = view.seen.local.as_ref().filter(|probe| probe.leads);
-    let leader = leader.and_then(|probe| view.server(probe.identity.member));
-    let (Some(leader), Some((list, healthy))) = (leader, view.quorum()) else {
+    let mut view = member.observe().await?;
+    let mut alarms = match own_leader(&view) {
+        Some(leader) => leader.client.alarms().await?,
+        None => Vec::new(),
+    };
+    // Sizes from before an alarm would seem to allow clearing it.
+    if !alarms.is_empty() {
+        view = member.observe().await?;
+    }
+    let (Some(leader), Some((list, healthy))) = (own_leader(&view), view.quorum()) else {
         member.set_problem(Problem::Space, None);
         return Ok(());
     };
     let databases = Vec::from_iter(list.iter().filter_map(|entry| database(&view, entry)));
     let (quota, limits) = (member.config.quota_bytes(), member.config.defragment);
-    let mut alarms = leader.client.alarms().await?;
     member.set_problem(Problem::Space, warning(&databases, quota, &alarms));
     alarms.retain(AlarmMember::is_no_space);
     let alarmed = !alarms.is_empty();

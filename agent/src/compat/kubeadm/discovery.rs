@@ -91,8 +91,8 @@ async fn by_token(given: &TokenDiscovery, deadline: Deadline) -> Result<(HttpUrl
     let endpoint = given.endpoint().map_err(Problems::one)?;
     let signed = |info: ConfigMap| signed_kubeconfig(&info, &token);
     let kubeconfig = cluster_info::read_untrusted(&endpoint, deadline, signed).await?;
-    let (_, parsed) = (yaml::documents(kubeconfig.clone().into()).ok())
-        .and_then(|mut documents| documents.pop())
+    let parsed = (yaml::last_document(kubeconfig.clone().into()).ok())
+        .filter(Value::is_object)
         .context("cluster-info has no kubeconfig")?;
     let cluster = Context::of(&parsed).context("cluster-info")?.cluster;
     let bundle = cluster
@@ -164,12 +164,7 @@ impl Cluster {
 async fn read_settings(api: &Kubernetes, node: &str) -> Result<Settings> {
     let document = async |name: &str, key: &str| {
         let map = api.config_map(name).await?;
-        let documents = map
-            .get(key)
-            .and_then(|text| yaml::documents(text.into()).ok());
-        let document = documents
-            .and_then(|mut it| it.pop())
-            .map(|(_, value)| value);
+        let document = (map.get(key)).and_then(|text| yaml::last_document(text.into()).ok());
         anyhow::Ok(document.filter(Value::is_object).ok_or_else(|| {
             Problems::one(format!(
                 "the ConfigMap kube-system/{name} has no `{key}`, so this cluster is not kubeadm's"

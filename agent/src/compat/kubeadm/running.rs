@@ -92,13 +92,9 @@ fn kubelet_section(worker: &Worker) -> Result<Value, Vec<String>> {
     }
     // `node.name` has it.
     flags.take("hostname-override");
-    let documents = yaml::documents(worker.kubelet_config.clone());
-    let config = match documents
-        .map_err(|cause| vec![format!("{PATH}: {cause}")])?
-        .pop()
-    {
-        Some((_, Value::Object(config))) => config,
-        _ => return Err(vec![format!("{PATH} has no KubeletConfiguration")]),
+    let document = yaml::last_document(worker.kubelet_config.clone());
+    let Value::Object(config) = document.map_err(|cause| vec![format!("{PATH}: {cause}")])? else {
+        return Err(vec![format!("{PATH} has no KubeletConfiguration")]);
     };
     let mut refusals = Vec::new();
     let certificates = flags.0.get("cert-dir").and_then(|it| it.last());

@@ -216,7 +216,7 @@ impl Unreadable {
 
 const TOO_LARGE: &str =
     "the config is over the size limit of 16 MiB, after decompression and alias expansion";
-const EMPTY_FILE: &str = "the file is empty; if that is meant, write a comment in it";
+const EMPTY_FILE: &str = "the file is empty; if that is meant, write {} in it";
 const TOO_DEEP: &str = "the config is over the nesting limit of 64 levels deep";
 
 /// Text copied from a web page has these, and they look like the spaces that YAML needs.

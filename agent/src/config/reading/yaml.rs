@@ -37,6 +37,11 @@ pub fn documents(bytes: Vec<u8>) -> Result<Vec<(String, serde_json::Value)>, Str
     Ok(documents)
 }
 
+/// For a file that should have one document. It is null if there is none.
+pub fn last_document(bytes: Vec<u8>) -> Result<serde_json::Value, String> {
+    Ok(documents(bytes)?.pop().unwrap_or_default().1)
+}
+
 fn misread_by_go(value: &serde_json::Value) -> bool {
     let is_special = |text: &str| {
         let words = ["y", "n", "yes", "no", "on", "off", "<<"];

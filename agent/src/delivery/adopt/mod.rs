@@ -20,7 +20,8 @@ use crate::config::Problems;
 use crate::config::saved::Loaded;
 use crate::engine::Options;
 use crate::engine::report::Report;
-use crate::host::systemd::{self, Systemd};
+use crate::host::journal;
+use crate::host::systemd::Systemd;
 use crate::host::{Root, fs, saved};
 use crate::model::tuning::Policies;
 use crate::model::{containerd, kubelet};
@@ -212,7 +213,7 @@ async fn wait_until_steady() -> Result<()> {
         if pids[0].is_none() || pids[0] != pids[1] {
             bail!(
                 "{unit} does not keep running{}",
-                systemd::last_log_lines(unit).await
+                journal::last_log_lines(unit).await
             );
         }
     }

@@ -10,6 +10,7 @@ use super::Verdict;
 use crate::assets::{self, Fingerprint, Item, Request, Shape, Staged};
 use crate::engine::ownership;
 use crate::engine::path_handover::Handover;
+use crate::engine::releasing;
 use crate::engine::report::Action;
 use crate::engine::run::Run;
 use crate::engine::state::{AssetEntry, Detail, Event, Installed, Stamp};
@@ -231,7 +232,7 @@ pub fn apply(
     handover.free(run, &in_the_way)?;
     if !stale.is_empty() {
         let paths = stale.iter().map(|path| (id, *path)).collect();
-        tree::release(run, paths, run.pending_restarts(id))?;
+        releasing::release(run, paths, run.pending_restarts(id))?;
     }
 
     let mut placings = Vec::new();

@@ -4,11 +4,12 @@ use anyhow::{Context, Result};
 use tokio::task::block_in_place;
 
 use super::{hosts, image, immutable, sysctl_restore, unit, unit_restore};
+use crate::engine::copies;
 use crate::engine::ownership::{self, Found};
+use crate::engine::releasing;
 use crate::engine::report::{Action, Change};
 use crate::engine::run::Run;
 use crate::engine::state::{Detail, Event, Original};
-use crate::engine::{copies, tree};
 use crate::host::pods;
 use crate::host::systemd::{Activity, Job};
 use crate::model::cni;
@@ -35,17 +36,17 @@ pub fn describe(run: &Run, id: &ResourceId) -> Option<Change> {
 fn freed(run: &Run, path: &AbsolutePath) -> Option<Original> {
     let owned = run.state.get().paths.get(path).cloned();
     let owned = owned.filter(|owned| owned.owners.len() == 1)?;
-    match tree::look_at(run, path, &owned) {
+    match releasing::look_at(run, path, &owned) {
         Ok((Found::Original, _)) => None,
         Ok((Found::Foreign, real)) if real.is_symlink() || !real.is_dir() => {
-            run.warn(tree::left_in_place(path));
+            run.warn(releasing::left_in_place(path));
             None
         }
         Ok((Found::Ours(_) | Found::Doubtful | Found::Nothing, real)) => {
             let Ok(Some(fault)) = copies::fault(&run.root, path, &owned) else {
                 return Some(owned.original);
             };
-            run.warn(tree::lost_original(path, &real, fault));
+            run.warn(releasing::lost_original(path, &real, fault));
             ownership::is_generated(&real).then_some(Original::Nothing)
         }
         // The removal itself reports an error.
@@ -83,7 +84,7 @@ pub async fn apply(run: &Run, ids: &[&ResourceId]) -> Result<()> {
     }
     let paths = (ids.iter()).flat_map(|id| run.owned_by(id).iter().map(move |path| (*id, path)));
     pending_restarts.extend(ids.iter().flat_map(|id| run.pending_restarts(id)));
-    block_in_place(|| tree::release(run, paths.collect(), pending_restarts))?;
+    block_in_place(|| releasing::release(run, paths.collect(), pending_restarts))?;
     // Only now, since a reboot would set the values again for as long as their files are there.
     block_in_place(|| sysctl_restore::restore(run, ids))?;
     for (id, name) in restarts.iter().filter(|(_, name)| !name.is_template()) {

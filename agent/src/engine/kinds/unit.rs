@@ -11,6 +11,7 @@ use tokio::task::block_in_place;
 
 use super::{Verdict, api_server_stop, tls_bootstrap, unit_restore};
 use crate::engine::path_handover;
+use crate::engine::releasing;
 use crate::engine::report::{Action, Outcome};
 use crate::engine::run::Run;
 use crate::engine::state::{Detail, Event, Original};
@@ -329,7 +330,7 @@ fn link(run: &Run, resource: &Resource, unit: &Unit) -> Result<()> {
     let record = run.record(resource, detail(run, unit));
     tree::place(run, &placings, Vec::from_iter(record))?;
     let released = links.release.iter().map(|path| (owner, path));
-    tree::release(run, released.collect(), Vec::new())
+    releasing::release(run, released.collect(), Vec::new())
 }
 
 #[cfg(test)]

@@ -11,7 +11,8 @@ use super::{Check, Findings, Severity};
 use crate::clients::kubeconfig::Access;
 use crate::compat::kubeadm;
 use crate::config::saved::Loaded;
-use crate::host::{kubelet_credential, saved, systemd};
+use crate::host::journal;
+use crate::host::{kubelet_credential, saved};
 use crate::inspect::Inspection;
 use crate::model::{etcd, join};
 use crate::node::health::Problem;
@@ -128,7 +129,7 @@ pub async fn services(node: &Inspection, findings: &mut Findings) {
         let mut cause = problem.to_string();
         let fix = match problem {
             Problem::Down(unit, _) => {
-                cause += &systemd::last_log_lines(unit).await;
+                cause += &journal::last_log_lines(unit).await;
                 format!("fix the error in its log, and run `systemctl start {unit}`; {ROLL_BACK}")
             }
             Problem::Unresponsive(component, _) => {

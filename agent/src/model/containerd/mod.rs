@@ -3,14 +3,16 @@
 mod fields;
 mod format;
 mod fragment;
+mod generated;
 mod preloading;
 mod registries;
 mod rules;
 mod settings;
 mod whole_config;
 
+pub use generated::pause_image;
 pub use preloading::Preloading;
-pub use settings::{check_verbatim, misplaced, pause_image, runtime_plugin};
+pub use settings::{check_verbatim, misplaced, runtime_plugin};
 
 use std::collections::BTreeSet;
 

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::host::{lock, systemd};
+use crate::host::journal;
+use crate::host::lock;
 use crate::model::agent::DAEMON;
 use crate::net::Deadline;
 use crate::node::etcd::Backup;
@@ -33,7 +34,7 @@ pub async fn run(machine: &Machine, backup: &impl Backup) -> Result<()> {
         Deadline::after(TIMEOUT),
     );
     if generations::verification_age(root, &history, deadline).await? >= limit.0 {
-        let log = systemd::last_log_lines(DAEMON).await;
+        let log = journal::last_log_lines(DAEMON).await;
         let why = format!("{DAEMON} was still failing after {limit}{log}");
         let cause = Cause::Unhealthy(current.number, why);
         let done = rollback::roll_back(machine, backup, cause, deadline).await?;
