@@ -28,18 +28,34 @@ pub async fn request(api: &Kubernetes, node: &str, deadline: Deadline) -> Result
     let created = (deadline.wait("sending a CSR", api.create(&CSRS, &object))).await??;
     let name = created.metadata.name.as_str();
     let what = format!("waiting for the CSR {name} to be approved");
-    Ok(deadline.wait(&what, issued(api, name)).await?? + &key)
+    let mut outage = None;
+    match (
+        deadline.wait(&what, issued(api, name, &mut outage)).await,
+        outage,
+    ) {
+        (Err(timeout), Some(cause)) => Err(cause.context(timeout)),
+        (issued, _) => Ok(issued?? + &key),
+    }
 }
 
-async fn issued(api: &Kubernetes, name: &str) -> Result<String> {
+/// `outage` is why the last request got no answer.
+async fn issued(
+    api: &Kubernetes,
+    name: &str,
+    outage: &mut Option<anyhow::Error>,
+) -> Result<String> {
     let mut backoff = Backoff::new(SHORTEST_INTERVAL, LONGEST_INTERVAL).with_factor(1.3);
     loop {
         tokio::time::sleep(backoff.next_delay()).await;
         let csr = match api.get(&[&CSRS[..], &[name]].concat()).await {
             // To give up on it would cost a second CSR, which may be denied because of the first.
-            Err(cause) if !kubernetes::is_refusal(&cause) => continue,
+            Err(cause) if !kubernetes::is_refusal(&cause) => {
+                *outage = Some(cause);
+                continue;
+            }
             found => found?,
         };
+        *outage = None;
         let kubernetes::Csr { status, .. } = csr.context("the CSR was deleted")?;
         if let Some(certificate) = status.certificate {
             return Ok(String::from_utf8(BASE64_STANDARD.decode(certificate)?)?);

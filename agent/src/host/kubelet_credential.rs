@@ -10,6 +10,8 @@ use crate::model::join::CLIENT_CERTIFICATE;
 use crate::pki::Validity;
 use crate::types::Mode;
 
+const INSTALLED: &str = "kubelet-client-enrolled.pem";
+
 /// The node name in kubelet's client certificate, even if that has expired.
 pub fn node_name(root: &Root) -> Option<String> {
     let name = |path: &str| {
@@ -30,8 +32,15 @@ pub fn is_unexpired(root: &Root) -> bool {
 pub fn install(root: &Root, both: &[u8]) -> Result<()> {
     // kubelet rotates its certificate by moving this link, and fails if it finds a file.
     let link = root.locate(CLIENT_CERTIFICATE)?;
-    let file = link.with_file_name("kubelet-client-enrolled.pem");
+    let file = link.with_file_name(INSTALLED);
     fs::write(&file, both, Mode::PRIVATE)?;
     fs::rename(&fs::stage_symlink(&link, &file)?, &link)?;
     fs::flush_dir(fs::parent(&link))
+}
+
+/// Takes back what [`install`] has written.
+pub fn remove_installed(root: &Root) -> Result<()> {
+    let link = root.locate(CLIENT_CERTIFICATE)?;
+    fs::remove(&link)?;
+    fs::remove(&link.with_file_name(INSTALLED))
 }

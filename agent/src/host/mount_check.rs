@@ -6,12 +6,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::fs;
+use super::temporary_containerd::holds_only_baked_images;
 
 /// How far below a mount point etcd's data is looked for.
 const ETCD_DEPTH: usize = 4;
 
 /// The relative path of a file or link below `dir` that is not ours. Empty directories are ignored.
 pub fn first_foreign_file(dir: &Path, is_ours: &dyn Fn(&Path) -> bool) -> Result<Option<PathBuf>> {
+    if holds_only_baked_images(dir) {
+        return Ok(None);
+    }
     for name in fs::list(dir)? {
         let path = dir.join(&name);
         if path.is_dir() && !path.is_symlink() {

@@ -1,9 +1,11 @@
 //! A containerd that runs only to take images, on a machine that is not a node yet.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
@@ -29,17 +31,30 @@ const DISABLED_PLUGINS: [&str; 5] = [
 ];
 /// Below containerd's root. Each machine must have its own.
 const SERVER_ID: &str = "io.containerd.grpc.v1.introspection/uuid";
+const DATABASE: &str = "io.containerd.metadata.v1.bolt/meta.db";
+/// Its time says until when the database has only had images loaded into it.
+const BAKED: &str = "nodeboot-baked";
+
+/// Whether `dir` is the root of a containerd that has not run since `bake`. A node can do without it.
+pub fn holds_only_baked_images(dir: &Path) -> bool {
+    let modified = |name| dir.join(name).metadata().and_then(|it| it.modified()).ok();
+    modified(BAKED).is_some_and(|baked| modified(DATABASE).is_some_and(|used| used <= baked))
+}
 
 /// Dropping it kills containerd.
 pub struct TemporaryContainerd {
     /// The given store, with this containerd's socket.
     pub store: ImageStore,
     child: Child,
+    has_only_images: bool,
     _state: TempDir,
 }
 
 impl TemporaryContainerd {
+    /// Call it on the main thread, since containerd ends with the thread that starts it.
     pub async fn start(program: &AbsolutePath, store: &ImageStore) -> Result<Self> {
+        let root: &Path = store.root.as_ref();
+        let has_only_images = holds_only_baked_images(root) || fs::list(root)?.is_empty();
         let state = fs::temporary_dir("/run".as_ref())?;
         let [config, log, socket] = ["config.toml", "log", "sock"].map(|it| state.path().join(it));
         // Later versions still read this format.
@@ -59,6 +74,11 @@ impl TemporaryContainerd {
         let mut start = command(program.as_str());
         start.arg("--config").arg(&config).stdout(Stdio::null());
         start.stderr(std::fs::File::create(&log).at("create", &log)?);
+        // A containerd that outlived a killed `bake` would keep the next one from its database.
+        // SAFETY: the closure makes one system call, and allocates nothing.
+        unsafe {
+            start.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
+        }
         let mut child = command::spawn(&mut start)?;
         let socket = socket.to_string_lossy().parse();
         let socket: AbsolutePath = socket.map_err(anyhow::Error::msg)?;
@@ -80,6 +100,7 @@ impl TemporaryContainerd {
                 ..store.clone()
             },
             child,
+            has_only_images,
             _state: state,
         })
     }
@@ -89,6 +110,30 @@ impl TemporaryContainerd {
         kill(Pid::from_raw(id.try_into()?), Signal::SIGTERM)?;
         let what = "waiting for containerd to stop";
         (Deadline::after(TIMEOUT).wait(what, self.child.wait())).await??;
-        fs::remove(&self.store.root.as_ref().join(SERVER_ID))
+        let root: &Path = self.store.root.as_ref();
+        if self.has_only_images {
+            fs::write(&root.join(BAKED), b"", Mode::PRIVATE)?;
+        }
+        fs::remove(&root.join(SERVER_ID))
     }
+}
+
+#[test]
+fn a_disk_may_hide_baked_images_until_containerd_has_run() {
+    use super::mount_check::first_foreign_file;
+    let tree = tempfile::tempdir().unwrap();
+    let root = tree.path().join("containerd");
+    let write = |name, seconds| {
+        fs::write(&root.join(name), b"", Mode::PRIVATE).unwrap();
+        let time = std::time::UNIX_EPOCH + Duration::from_secs(seconds);
+        let file = std::fs::File::open(root.join(name)).unwrap();
+        file.set_modified(time).unwrap();
+    };
+    let hides = |dir: &Path| first_foreign_file(dir, &|_| false).unwrap().is_some();
+    write(DATABASE, 1);
+    assert!(hides(&root));
+    write(BAKED, 2);
+    assert!(!hides(&root) && !hides(tree.path()));
+    write(DATABASE, 3);
+    assert!(hides(&root) && hides(tree.path()));
 }

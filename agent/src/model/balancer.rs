@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::discovery::{self, API_PORT, Names};
-use super::resource::{Entry, Unit};
-use super::{Builder, agent, join, unit_file};
+use super::resource::{Entry, ResourceId, Unit};
+use super::{Builder, agent, join, kubelet, unit_file};
 use crate::config::discovery::Balancer;
 use crate::config::{NodeConfig, at};
 use crate::facts::Facts;
@@ -69,6 +69,7 @@ pub fn render(config: &NodeConfig, facts: &Facts, out: &mut Builder) {
     let text = include_str!("../../../units/nodeboot-balancer.socket");
     let socket = out.add(unit_file::shipped(SOCKET, text));
     let socket = out.add_after(Unit::started(UnitName::known(SOCKET), vec![socket]), after);
+    out.order(&socket, &ResourceId::unit(kubelet::UNIT));
     // The first connection starts it.
     let service = Unit::restarted_by(UnitName::known(SERVICE), inputs);
     out.add_after(service, vec![socket]);

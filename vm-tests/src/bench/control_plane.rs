@@ -144,6 +144,11 @@ fn deliver_kubeadm(lab: &Lab, guests: &[Guest]) -> Result<()> {
         "etcd": {"local": {"imageTag": etcd}},
         // nodeboot's kind of key. The default, RSA, is far slower to make.
         "encryptionAlgorithm": "ECDSA-P256",
+        // nodeboot's limits too.
+        "controllerManager": {"extraArgs": [
+            {"name": "kube-api-qps", "value": "50"},
+            {"name": "kube-api-burst", "value": "100"},
+        ]},
     });
     guests[0].write("/root/kubeadm.yaml", kubeadm::config(&guests[0], cluster))
 }

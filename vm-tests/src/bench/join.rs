@@ -52,7 +52,9 @@ pub fn run(lab: &Lab) -> Result<()> {
         time_no_ops(&guest, &mut no_op)?;
 
         // As it was before kubelet first ran, with all that nodeboot had put there.
-        guest.run("systemctl stop nodeboot kubelet containerd; rm -r /var/lib/kubelet/pki")?;
+        guest.run(
+            "systemctl stop nodeboot kubelet containerd; rm /var/lib/kubelet/pki/kubelet.{crt,key}",
+        )?;
         bench.forget(&guest)?;
         let start = "systemctl start containerd kubelet";
         in_place.add(bench.until_ready(&guest, start)?.0);
@@ -64,9 +66,9 @@ pub fn run(lab: &Lab) -> Result<()> {
         bench.discard(&guest)?;
 
         let guest = bench.configured()?;
-        guest.run(&format!(
-            "nodeboot bake --no-seal --allow-secrets --config {CONFIG_DIR}"
-        ))?;
+        let bake = format!("nodeboot bake --no-seal --allow-secrets --json --config {CONFIG_DIR}");
+        let report = guest.run(&bake)?;
+        ensure!(report.contains("in containerd"), "bake did {report}");
         let (seconds, report) = bench.until_ready(&guest, APPLY)?;
         baked.add(seconds);
         baked_reports.push((seconds, report));

@@ -1,7 +1,9 @@
 //! `bake` on a running machine, as under Packer.
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 
+use crate::agent::config_file;
 use crate::delivery::{checkout, locked_config, user_data, wait_until_applied};
 use crate::kubeadm::{ControlPlane, Trust};
 use crate::lab::Lab;
@@ -10,7 +12,7 @@ use crate::payload::{Containerd, Image};
 pub fn run(lab: &Lab) -> Result<()> {
     let control = lab.step("kubeadm makes a control plane", || ControlPlane::start(lab))?;
     let guest = lab.boot("builder")?;
-    let config = control.worker_config(lab, &guest, Containerd::V1, Trust::PinnedHash)?;
+    let config = control.worker_config(lab, &guest, Containerd::V2, Trust::PinnedHash)?;
     let config = locked_config(lab, "config", &config)?;
     let builders_id = guest.read("/etc/machine-id")?;
 
@@ -23,7 +25,9 @@ pub fn run(lab: &Lab) -> Result<()> {
             // A container has no cloud-init to wait for.
             guest.run("ln -s true /usr/bin/cloud-init; /root/bake nodeboot /run/config")?;
             guest.run("kubelet --version; test ! -e /etc/kubernetes; ! pgrep containerd")?;
-            guest.expect("find /var/lib/containerd -name uuid", "")?;
+            let disk = json!({"disks": [{"name": "a", "device": "/dev/sdz", "path": "/var/lib/containerd"}]});
+        guest.write("/run/disk.yaml", config_file(&disk)?)?;
+        guest.run("nodeboot plan --cloud none --config /run/disk.yaml")?;
             // The first boot has no archive to load an image from.
             for image in [Image::Pause, Image::Busybox] {
                 let hash = lab.payload.image(image)?.sha256;

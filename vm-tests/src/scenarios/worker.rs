@@ -86,6 +86,19 @@ pub fn run(lab: &Lab) -> Result<()> {
         "an unknown flag is refused before kubelet is touched",
         &|worker| worker.refuses_an_unknown_flag(),
     )?;
+    lab.step("a kubelet that cannot start leaves no certificate", || {
+        let guest = lab.boot("w3")?;
+        let mut config = control.worker_config(lab, &guest, Containerd::V2, Trust::PinnedHash)?;
+        config["kubelet"]["config"]["showHiddenMetricsForVersion"] = json!("0.1");
+        guest.lock(&config)?;
+        guest
+            .try_apply(&config)?
+            .expect_error(&["show-hidden-metrics"])?;
+        let all = kubectl.run("get csr --output=name")?;
+        ensure!(all.matches("/nodeboot-").count() == 3, "{all}");
+        guest.expect("ls /var/lib/kubelet/pki", "")?;
+        guest.cut_power()
+    })?;
     lab.mirror.take_down()?;
     each(
         "with the mirror down, apply restores a removed pause image",
@@ -118,8 +131,7 @@ impl Worker {
 
     fn asked_once(&self, kubectl: &Kubectl) -> Result<()> {
         let all = kubectl.run("get csr --output=name")?;
-        let is_nodeboots = |csr: &&str| csr.contains("/nodeboot-");
-        ensure!(all.lines().filter(is_nodeboots).count() == 2, "{all}");
+        ensure!(all.matches("/nodeboot-").count() == 2, "{all}");
         let files = "cd /var/lib/kubelet/pki; echo kubelet-client-*";
         let expected = "kubelet-client-current.pem kubelet-client-enrolled.pem";
         self.guest.expect(files, expected)

@@ -18,20 +18,30 @@ use crate::net::Deadline;
 /// Long enough for a pool that joins all at once.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A failure stops nothing, since kubelet then asks by itself, and goes on asking.
-pub async fn attempt(root: &Root, node: &str, deadline: Deadline) {
+/// Says whether it has installed a certificate. A failure stops nothing, since kubelet then asks by
+/// itself, and goes on asking.
+pub async fn attempt(root: &Root, node: &str, deadline: Deadline) -> bool {
     // The rest of the run's time is for starting kubelet.
     let timeout = (deadline.remaining()).map_or(TIMEOUT, |left| TIMEOUT.min(left / 2));
-    if let Err(cause) = obtain(root, node, Deadline::after(timeout)).await {
-        log::info!("kubelet will ask for its certificate itself: {cause:#}");
+    (obtain(root, node, Deadline::after(timeout)).await)
+        .inspect_err(|cause| log::info!("kubelet will ask for its certificate itself: {cause:#}"))
+        .unwrap_or(false)
+}
+
+/// For a kubelet that did not start. With a certificate the machine would count as having joined,
+/// and a corrected name or cluster would be refused.
+pub fn undo(root: &Root) {
+    if let Err(cause) = block_in_place(|| kubelet_credential::remove_installed(root)) {
+        log::warn!("{cause:#}");
     }
 }
 
-async fn obtain(root: &Root, node: &str, deadline: Deadline) -> Result<()> {
+async fn obtain(root: &Root, node: &str, deadline: Deadline) -> Result<bool> {
     if fs::inspect(&root.locate(CLIENT_CERTIFICATE)?)?.is_some() {
-        return Ok(());
+        return Ok(false);
     }
     let api = Kubernetes::new(&Access::read(root, BOOTSTRAP_KUBECONFIG)?)?;
     let both = kubelet_csr::request(&api, node, deadline).await?;
-    block_in_place(|| kubelet_credential::install(root, both.as_bytes()))
+    block_in_place(|| kubelet_credential::install(root, both.as_bytes()))?;
+    Ok(true)
 }

@@ -264,11 +264,12 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     if job == Job::Restart && *unit.name == *etcd::UNIT {
         api_server_stop::wait(&run.resources).await;
     }
-    if let Some(node) = &unit.tls_bootstrap
-        && matches!(status.activity, Activity::Inactive | Activity::Failed)
-    {
-        tls_bootstrap::attempt(&run.root, node, run.deadline).await;
-    }
+    let has_new_certificate = match (&unit.tls_bootstrap, status.activity) {
+        (Some(node), Activity::Inactive | Activity::Failed) => {
+            tls_bootstrap::attempt(&run.root, node, run.deadline).await
+        }
+        _ => false,
+    };
     // From here on a new invocation counts as the restart, even if we are killed meanwhile.
     let events = vec![
         run.pending_restart(&unit.name, Some(status.invocation)),
@@ -279,7 +280,11 @@ pub async fn apply(run: &Run, resource: &Resource, unit: &Unit) -> Result<Outcom
     if is_this_daemon(systemd, &resource.id).await {
         return Ok(Outcome::Queued);
     }
-    let end = match systemd.run_until(job, &unit.name, unit.readiness).await {
+    let end = systemd.run_until(job, &unit.name, unit.readiness).await;
+    if has_new_certificate && end.is_err() {
+        tls_bootstrap::undo(&run.root);
+    }
+    let end = match end {
         Err(cause) if unit.need == Need::Optional => {
             run.warn_about(&resource.id, &format!("{cause:#}"));
             JobEnd::Done

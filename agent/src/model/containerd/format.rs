@@ -8,6 +8,7 @@ use crate::types::{Fragment, Version};
 pub const CRI_SERVER: &str = "io.containerd.grpc.v1.cri";
 pub const CRI_IMAGES: &str = "io.containerd.cri.v1.images";
 pub const CRI_RUNTIME: &str = "io.containerd.cri.v1.runtime";
+pub const OVERLAYFS: &str = "io.containerd.snapshotter.v1.overlayfs";
 pub const GRPC: &str = "io.containerd.server.v1.grpc";
 pub const GRPC_TCP: &str = "io.containerd.server.v1.grpc-tcp";
 pub const TTRPC: &str = "io.containerd.server.v1.ttrpc";

@@ -4,12 +4,13 @@ use serde_json::Value;
 
 use super::settings::{self, DEFAULT_SNAPSHOTTER};
 use super::{ctr, root, socket};
+use crate::config::disks::Disk;
 use crate::config::profile::{Profile, Runtime};
 use crate::config::versions::Program;
 use crate::config::{Findings, NodeConfig};
 use crate::facts::Facts;
 use crate::model::resource::{Image, ImageStore};
-use crate::model::{Builder, assets, disks};
+use crate::model::{Builder, assets};
 use crate::types::AbsolutePath;
 
 pub struct Preloading {
@@ -49,14 +50,19 @@ impl Preloading {
         if store.snapshotter != DEFAULT_SNAPSHOTTER {
             return Err(format!("the snapshotter is not {DEFAULT_SNAPSHOTTER}"));
         }
-        if disks::holds(config, store.root.as_str()) {
+        if settings.has_overlayfs_settings || settings.has_own_imports {
+            return Err("containerd's config has settings for overlayfs, or imports".into());
+        }
+        let mut dirs = config.disks.iter().flat_map(Disk::dirs);
+        if dirs.any(|dir| dir.is_within(&store.root) || store.root.is_within(&dir)) {
             return Err(format!("{} is on one of the node's `disks`", store.root));
         }
         let images = archived.into_iter().map(|(image, archive)| Image {
             name: image.stored_name(),
             archive: Some(archive),
             is_alias: false,
-            pinned: image.pinned,
+            // A node pins it if its own config says so.
+            pinned: false,
             store: store.clone(),
         });
         Ok(Some(Self {

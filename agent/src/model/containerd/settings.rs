@@ -28,6 +28,7 @@ pub struct Settings {
     /// Those of the config's `files` that it imports.
     pub imported: Vec<AbsolutePath>,
     pub has_own_imports: bool,
+    pub has_overlayfs_settings: bool,
 }
 
 /// Without nodeboot's defaults the format is at most version 3, as on the cluster's other nodes.
@@ -119,6 +120,7 @@ pub fn build(
             .any(|key| !is_blank(get(&settings, &format.images(&["registry", key])))),
         imported: imported(config, &settings),
         has_own_imports: has_own_imports(config, &settings),
+        has_overlayfs_settings: !is_blank(get(&settings, &["plugins", format::OVERLAYFS])),
     })
 }
 

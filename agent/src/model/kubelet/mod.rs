@@ -142,14 +142,19 @@ pub fn render(
     out.add_after(unit, after);
 }
 
-/// `None` unless the flags make it certain what kubelet would ask for, and where it would keep that.
+/// `None` unless it is certain what kubelet would ask for, where it would keep that, and when.
 fn name_to_bootstrap(config: &NodeConfig, flags: &[String]) -> Option<String> {
     let is_usual = ["cert-dir", "bootstrap-kubeconfig", "rotate-certificates"]
         .iter()
         .all(|flag| config.kubelet.flag(flag).is_none());
     let name = command_line::flag_value(flags, "hostname-override")?;
     let name: DnsName = name.parse().ok()?;
-    (is_usual && !config.cluster.identity).then(|| name.to_string())
+    // The control plane holds a name for 30 s, and the Node must be there by then.
+    let may_start_late = config.units.iter().any(|unit| {
+        let mut texts = (unit.content.iter()).chain(unit.dropins.iter().map(|it| &it.content));
+        *unit.name == *UNIT || texts.any(|text| text.contains(UNIT))
+    });
+    (is_usual && !may_start_late && !config.cluster.identity).then(|| name.to_string())
 }
 
 /// kubelet has no dry run. It validates its flags and its config, and then takes its lock file
