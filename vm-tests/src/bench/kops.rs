@@ -51,8 +51,8 @@ pub fn run(lab: &Lab) -> Result<()> {
     println!("| nodeboot as nodeup, until kubelet runs | {own} |");
     println!("| A cold install of its assets | {install} |");
     println!("| apt-get alone | {packages} |");
-    let allowed = 1.5 * install.median() + packages.median();
-    println!("\nThe target of 1.5 times that install, plus apt-get's time, is {allowed:.3} s.");
+    let ratio = own.median() / (install.median() + packages.median());
+    println!("\nThe worker takes {ratio:.2} times the other two together.");
     Ok(())
 }
 

@@ -87,7 +87,11 @@ pub async fn run(member: &EtcdMember, converge: &Notify, may_start: &watch::Send
             (launched, requested) = (wanted, Instant::now());
             converge.notify_one();
         }
-        if last_step.as_ref() != Some(&step) {
+        let is_new_step = last_step.as_ref() != Some(&step);
+        // The next step follows at once, unless this one has only been repeated.
+        let has_advanced =
+            is_own_step || is_new_step && !matches!(step, Step::Idle | Step::Wait(_));
+        if is_new_step {
             changed = Instant::now();
         }
         let interval = match step {
@@ -96,7 +100,7 @@ pub async fn run(member: &EtcdMember, converge: &Notify, may_start: &watch::Send
             _ => FAST_INTERVAL.min(member.config.interval.0),
         };
         last_step = Some(step);
-        if !(is_own_step && outcome.is_ok()) {
+        if !(has_advanced && outcome.is_ok()) {
             sleep_unless_changed(member, interval).await;
         }
     }

@@ -83,8 +83,7 @@ pub(super) fn render(node: &ControlPlaneNode, etcd: etcd::Access, out: &mut Buil
     }
     outbound::add(node, &mut pod, out);
     pod.mount_own(node, out);
-    // Without etcd it would crash, and kubelet's backoff would delay it once etcd is there.
-    if facts.running && config.runs_etcd() && facts.member_state.is_none() {
+    if node.awaits_etcd() {
         return;
     }
     let open = |paths: [_; 3]| flag_files::open_path(&pod.own, &paths, out).unwrap_or(paths[0]);

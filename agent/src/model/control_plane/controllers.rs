@@ -64,7 +64,9 @@ fn finish(
     probes.host = (host.filter(|it| !it.is_unspecified())).unwrap_or(probes.host);
     probes.port = pod.own.parsed("secure-port").unwrap_or(probes.port);
     pod.mount_own(node, out);
-    pod.render(node, Some(probes).filter(|it| it.port != 0), cpu, out);
+    if !node.awaits_etcd() {
+        pod.render(node, Some(probes).filter(|it| it.port != 0), cpu, out);
+    }
 }
 
 fn controller(node: &ControlPlaneNode, own: &OwnFlags, out: &mut Builder) -> StaticPod {

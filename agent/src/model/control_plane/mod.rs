@@ -57,6 +57,11 @@ impl ControlPlaneNode<'_> {
         }
     }
 
+    /// Pods that started now would fail, and their backoffs would delay them once etcd is there.
+    fn awaits_etcd(&self) -> bool {
+        self.facts.running && self.config.runs_etcd() && self.facts.member_state.is_none()
+    }
+
     /// A file of the secrets directory.
     fn file(&self, name: &str) -> String {
         self.plane.secret(name, self.secrets).unwrap_or_default()
