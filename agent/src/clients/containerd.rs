@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use prost::Message;
@@ -9,11 +10,14 @@ use tonic::Request;
 use tonic::metadata::MetadataValue;
 
 use super::grpc::LocalService;
+use crate::model::resource::ImageStore;
 use crate::net::Deadline;
 use crate::types::AbsolutePath;
 
-/// Where CRI keeps its images.
-pub const NAMESPACE: &str = "k8s.io";
+/// A run holds the lock, which the daemon needs in order to restart a containerd that hangs.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// A write waits for the disk, which other imports may keep busy.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub type Labels = HashMap<String, String>;
 /// Each image's labels, by its name.
@@ -29,8 +33,9 @@ impl Images {
     }
 
     pub async fn list(&self, deadline: Deadline) -> Result<Listing> {
-        let response: ListImagesResponse =
-            self.call("List", ListImagesRequest {}, deadline).await?;
+        let response: ListImagesResponse = self
+            .call("List", ListImagesRequest {}, READ_TIMEOUT, deadline)
+            .await?;
         let images = response.images.into_iter();
         Ok(images.map(|image| (image.name, image.labels)).collect())
     }
@@ -47,7 +52,9 @@ impl Images {
             }),
             update_mask: Some(FieldMask { paths }),
         };
-        let UpdateImageResponse {} = self.call("Update", request, deadline).await?;
+        let UpdateImageResponse {} = self
+            .call("Update", request, WRITE_TIMEOUT, deadline)
+            .await?;
         Ok(())
     }
 
@@ -55,16 +62,19 @@ impl Images {
         &self,
         method: &str,
         message: impl Message + 'static,
+        timeout: Duration,
         deadline: Deadline,
     ) -> Result<Response> {
         let mut request = Request::new(message);
-        let namespace = MetadataValue::from_static(NAMESPACE);
+        let namespace = MetadataValue::from_static(ImageStore::NAMESPACE);
         (request.metadata_mut()).insert("containerd-namespace", namespace);
         let path = format!("/containerd.services.images.v1.Images/{method}");
-        let call = self.0.unary(&path, request);
-        (deadline.wait("waiting for containerd", call).await?)
-            .map_err(|status| anyhow!("{}", status.message()))
-            .with_context(|| format!("containerd's Images.{method} failed"))
+        let call = tokio::time::timeout(timeout, self.0.unary(&path, request));
+        match deadline.wait("waiting for containerd", call).await? {
+            Ok(reply) => reply.map_err(|status| anyhow!("{}", status.message())),
+            Err(_) => Err(anyhow!("no answer in {timeout:?}")),
+        }
+        .with_context(|| format!("containerd's Images.{method} failed"))
     }
 }
 

@@ -7,7 +7,6 @@ use tokio::process::Command;
 
 use super::command::{self, command};
 use super::fs;
-use crate::clients::containerd::NAMESPACE;
 use crate::model::resource::ImageStore;
 use crate::net::Deadline;
 
@@ -58,7 +57,7 @@ impl Ctr<'_> {
     fn ctr(&self) -> Command {
         let mut ctr = command(self.0.ctr.as_str());
         ctr.args(["--address", self.0.socket.as_str()]);
-        ctr.args(["--namespace", NAMESPACE]);
+        ctr.args(["--namespace", ImageStore::NAMESPACE]);
         ctr
     }
 }

@@ -10,11 +10,11 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 use tempfile::TempDir;
+use tokio::net::UnixStream;
 use tokio::process::Child;
 
 use super::command::{self, command};
 use super::fs::{self, At};
-use crate::clients::containerd::Images;
 use crate::model::resource::ImageStore;
 use crate::net::Deadline;
 use crate::types::{AbsolutePath, Mode};
@@ -83,7 +83,7 @@ impl TemporaryContainerd {
         let socket = socket.to_string_lossy().parse();
         let socket: AbsolutePath = socket.map_err(anyhow::Error::msg)?;
         let listening = async {
-            while Images::connect(&socket).is_none() {
+            while UnixStream::connect(&socket).await.is_err() {
                 if let Some(status) = child.try_wait()? {
                     let said = std::fs::read(&log).at("read", &log)?;
                     let said = command::quote(&String::from_utf8_lossy(&said));

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::oneshot::{self, shell};
-use super::resource::{Command, Entry, Kind, Need, ResourceId, Spec, Unit};
+use super::resource::{Command, Entry, ImageStore, Kind, Need, ResourceId, Spec, Unit};
 use super::unit_file::{self, UnitFile};
 use super::{Builder, containerd, disks, packages, proxy, units};
 use crate::config::hooks::{self, Container, Frequency, Hook, Order};
@@ -222,7 +222,12 @@ fn in_container(
     file: UnitFile,
 ) -> UnitFile {
     let (store, id) = (&client.store, format!("nodeboot-hook-{}", hook.name));
-    let reach = ["--address", store.socket.as_str(), "--namespace", "k8s.io"];
+    let reach = [
+        "--address",
+        store.socket.as_str(),
+        "--namespace",
+        ImageStore::NAMESPACE,
+    ];
     let arguments = [&[&id, store.ctr.as_str()], &reach[..]].concat();
     let remove = shell(REMOVE_CONTAINER, &arguments);
     let mut run = oneshot::command(store.ctr.as_str(), &reach);

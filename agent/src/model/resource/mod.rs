@@ -397,6 +397,9 @@ pub struct ImageStore {
 }
 
 impl ImageStore {
+    /// Where CRI keeps its images.
+    pub const NAMESPACE: &str = "k8s.io";
+
     pub fn usual_root() -> AbsolutePath {
         AbsolutePath::known("/var/lib/containerd")
     }
