@@ -25,6 +25,8 @@ pub fn run(lab: &Lab) -> Result<()> {
         "nodeboot init --cloud none --name clock.lab.test --control-plane a --out /root/cluster",
     )?;
     guest.lock(&config)?;
+    // `--only` leaves out the unit that would create the owner of two of them.
+    guest.run("useradd --system etcd")?;
     guest.run("systemd-run --quiet --unit chronyd sleep infinity")?;
 
     let apply = |clock: &str| {
@@ -45,7 +47,7 @@ pub fn run(lab: &Lab) -> Result<()> {
         guest.expect(issued, "2")
     })?;
     lab.step("with no time service there is nothing to wait for", || {
-        guest.run("systemctl stop chronyd; rm -r /etc/kubernetes")?;
+        guest.run("systemctl stop chronyd; rm -r /etc/kubernetes /etc/etcd")?;
         apply(UNSET)?.done()?;
         guest.expect(issued, "2")
     })
