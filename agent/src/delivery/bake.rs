@@ -1,11 +1,14 @@
 //! Preparing a machine image: everything that a node downloads, and nothing that identifies one.
 
+use std::time::Instant;
+
 use anyhow::{Result, bail};
 
 use super::secrets::Embedding;
 use super::{bake_images, image_secrets};
 use crate::assets::Fetcher;
 use crate::config::saved::{Loaded, Scope};
+use crate::engine::NotInArchive;
 use crate::engine::report::{Change, Report, Status};
 use crate::facts::Facts;
 use crate::host::{self, Root, node_identity, systemd};
@@ -46,6 +49,7 @@ pub async fn bake(
     // The node's own secrets are never read, so the builder needs no access to them.
     let sources = loading::download_sources(machine, loaded, deadline).await?;
     let scope = Scope(vec!["nodeboot bake".into()]);
+    let started = Instant::now();
     let mut report = run::provide(root, resources, scope, sources.clone()).await?;
     if report.status == Status::Done {
         let _lock = privileges::lock(root, deadline).await?;
@@ -56,14 +60,17 @@ pub async fn bake(
         if root.is_live() && systemd::is_running() {
             match load_images(&fetcher, loaded, &facts, deadline).await {
                 Ok(changes) => report.changes.extend(changes),
+                // Every node would fail on it.
+                Err(cause) if cause.is::<NotInArchive>() => return Err(cause),
                 Err(cause) => report.warnings.extend(run::logged(vec![format!(
-                    "each node will load the images at its first boot: {cause:#}"
+                    "each node will load the images that it lacks at its first boot: {cause:#}"
                 )])),
             }
         }
         if finish == Finish::Seal {
             node_identity::seal(root)?;
         }
+        report.millis = started.elapsed().as_millis() as u64;
     }
     Ok(report)
 }

@@ -1,7 +1,7 @@
 //! Container images in a machine image: cached, and on a booted machine loaded into containerd too.
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use crate::assets::{Fetcher, Request};
 use crate::clients::containerd::Images;
@@ -15,10 +15,12 @@ use crate::net::Deadline;
 use crate::types::Arch;
 
 fn done(id: &ResourceId, action: Action, detail: String) -> Change {
-    Change {
+    let change = Change {
         outcome: Outcome::Done,
         ..Change::new(id, action, detail)
-    }
+    };
+    log::info!("{change}");
+    change
 }
 
 /// A node loads an image from there if containerd lacks it.
@@ -60,7 +62,8 @@ pub(super) async fn load(
         let is_new = is_new.with_context(|| id.to_string())?;
         anyhow::Ok(is_new.then(|| done(&id, Action::Create, "in containerd".into())))
     });
-    let loaded = try_join_all(loads).await;
+    // An import that was cut short would leave its partial content in the machine image.
+    let loaded = join_all(loads).await;
     containerd.stop().await?;
-    Ok(loaded?.into_iter().flatten().collect())
+    loaded.into_iter().filter_map(Result::transpose).collect()
 }

@@ -46,7 +46,7 @@ use summary::{report, save_report};
 pub use copies::discard_original;
 pub use inventory::{Inventory, installed_downloads};
 pub use kinds::certificate::pinned_certificates;
-pub use kinds::image::load as load_image;
+pub use kinds::image::{NotInArchive, load as load_image};
 pub use prune::{Pruning, Rejected};
 pub use summary::LastRun;
 

@@ -16,6 +16,19 @@ pub fn run(lab: &Lab) -> Result<()> {
     let config = locked_config(lab, "config", &config)?;
     let builders_id = guest.read("/etc/machine-id")?;
 
+    lab.step("an image that its archive lacks fails the bake", || {
+        let mut wrong = lab.payload.images(&[Image::Busybox])?;
+        wrong[0]["name"] = json!("lab.test/busybox:2");
+        guest.upload(&config, "/run/wrong")?;
+        guest.write(
+            "/run/wrong/zz.yaml",
+            config_file(&json!({"images": wrong}))?,
+        )?;
+        let ran = guest.try_run("nodeboot bake --yes --cloud none --config /run/wrong")?;
+        let is_named = ran.stderr.contains("busybox:2: its archive has no image");
+        ensure!(ran.code == Some(1) && is_named, "{ran:?}");
+        guest.run("test -s /etc/machine-id; rm -r /var/lib/containerd/*")
+    })?;
     lab.step(
         "bake installs the programs and images, and seals the machine",
         || {
@@ -27,7 +40,12 @@ pub fn run(lab: &Lab) -> Result<()> {
             guest.run("kubelet --version; test ! -e /etc/kubernetes; ! pgrep containerd")?;
             let disk = json!({"disks": [{"name": "a", "device": "/dev/sdz", "path": "/var/lib/containerd"}]});
         guest.write("/run/disk.yaml", config_file(&disk)?)?;
-        guest.run("nodeboot plan --cloud none --config /run/disk.yaml")?;
+        // A disk may hide the images. In a copy, since the guest's own directory is a mount point.
+        guest.run(
+            "mkdir -p /run/tree/{etc,var/lib}; cp -L /etc/os-release /run/tree/etc
+            cp -a /var/lib/containerd /run/tree/var/lib
+            nodeboot plan --cloud none --root /run/tree --config /run/disk.yaml",
+        )?;
             // The first boot has no archive to load an image from.
             for image in [Image::Pause, Image::Busybox] {
                 let hash = lab.payload.image(image)?.sha256;

@@ -26,7 +26,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     )?;
     guest.lock(&config)?;
     // `--only` leaves out the unit that would create the owner of two of them.
-    guest.run("useradd --system etcd")?;
+    guest.run("systemd-sysusers --inline 'u etcd'")?;
     guest.run("systemd-run --quiet --unit chronyd sleep infinity")?;
 
     let apply = |clock: &str| {

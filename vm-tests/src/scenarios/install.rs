@@ -63,7 +63,8 @@ pub fn run(lab: &Lab) -> Result<()> {
             control.kubectl.wait_until_ready(&guest)?;
             wait_until_applied(&guest)?;
             // Without a history the boot is not left to the daemon, and waits for the store.
-            guest.run("rm -r /var/lib/nodeboot/generations")?;
+            // A daemon that started first would write the history again.
+            guest.run("systemctl disable --now nodeboot; rm -r /var/lib/nodeboot/generations")?;
             guest.reboot()?;
             control.kubectl.wait_until_ready(&guest)?;
             guest.run("systemctl is-active multi-user.target")?;

@@ -174,7 +174,7 @@ impl Kubernetes {
         let message = match status {
             // Its own message only repeats the status.
             StatusCode::UNAUTHORIZED => {
-                "the credential has expired, is from before a key rotation, or is another cluster's"
+                "the credential has expired or was deleted, is from before a key rotation, or is another cluster's"
                     .into()
             }
             _ => crate::logging::redact(body["message"].as_str().unwrap_or_default()),

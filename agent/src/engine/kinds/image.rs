@@ -26,6 +26,10 @@ const SOURCE_LABEL: &str = "nodeboot/archive";
 /// containerd tells kubelet never to collect an image with this label.
 const PIN_LABEL: &str = "io.cri-containerd.pinned";
 
+#[derive(Debug, thiserror::Error)]
+#[error("its archive has no image of that name; set `name` to the archive's")]
+pub struct NotInArchive;
+
 /// Identifies where it comes from: its archive's digest, or a hash of its name.
 fn source(image: &Image) -> Digest {
     match &image.archive {
@@ -157,7 +161,7 @@ pub async fn load(
     if let Err(cause) = images.label(&image.name, labels(image), deadline).await {
         ensure!(
             images.list(deadline).await?.contains_key(&*image.name),
-            "its archive has no image of that name; set `name` to the archive's"
+            NotInArchive
         );
         return Err(cause);
     }

@@ -117,7 +117,7 @@ pub fn render(
             // CA takes effect. Its certificate is kept elsewhere, so it does not enrol again.
             let forget = oneshot::command("/bin/rm", &["-f", join::KUBECONFIG]);
             service = service.command("ExecStartPre", &forget);
-            tls_bootstrap = name_to_bootstrap(config, &command.arguments);
+            tls_bootstrap = name_to_bootstrap(config, facts, &command.arguments);
         }
     }
     let mut after = Vec::new();
@@ -143,7 +143,7 @@ pub fn render(
 }
 
 /// `None` unless it is certain what kubelet would ask for, where it would keep that, and when.
-fn name_to_bootstrap(config: &NodeConfig, flags: &[String]) -> Option<String> {
+fn name_to_bootstrap(config: &NodeConfig, facts: &Facts, flags: &[String]) -> Option<String> {
     let is_usual = ["cert-dir", "bootstrap-kubeconfig", "rotate-certificates"]
         .iter()
         .all(|flag| config.kubelet.flag(flag).is_none());
@@ -154,7 +154,10 @@ fn name_to_bootstrap(config: &NodeConfig, flags: &[String]) -> Option<String> {
         let mut texts = (unit.content.iter()).chain(unit.dropins.iter().map(|it| &it.content));
         *unit.name == *UNIT || texts.any(|text| text.contains(UNIT))
     });
-    (is_usual && !may_start_late && !config.cluster.identity).then(|| name.to_string())
+    // The balancer learns its back ends from the daemon, after this run.
+    let has_api = config.cluster.endpoint.is_some()
+        || !discovery::control_plane_addresses(config, facts).is_empty();
+    (is_usual && has_api && !may_start_late && !config.cluster.identity).then(|| name.to_string())
 }
 
 /// kubelet has no dry run. It validates its flags and its config, and then takes its lock file
