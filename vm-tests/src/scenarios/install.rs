@@ -62,8 +62,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             guest.reboot()?;
             control.kubectl.wait_until_ready(&guest)?;
             wait_until_applied(&guest)?;
-            // Without a history the boot is not left to the daemon, and waits for the store.
-            // A daemon that started first would write the history again.
+            // With neither a history nor a running daemon, the boot waits for the store.
             guest.run("systemctl disable --now nodeboot; rm -r /var/lib/nodeboot/generations")?;
             guest.reboot()?;
             control.kubectl.wait_until_ready(&guest)?;
