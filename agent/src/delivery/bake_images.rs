@@ -14,7 +14,7 @@ use crate::model::resource::{Image, Kind, ResourceId};
 use crate::net::Deadline;
 use crate::types::Arch;
 
-fn done(id: &ResourceId, action: Action, detail: String) -> Change {
+fn log_done(id: &ResourceId, action: Action, detail: String) -> Change {
     let change = Change {
         outcome: Outcome::Done,
         ..Change::new(id, action, detail)
@@ -38,7 +38,7 @@ pub(super) async fn cache(
         let name = &id.name;
         let cached = fetcher.cached(Request { name, download }).await;
         cached.with_context(|| id.to_string())?;
-        anyhow::Ok(is_new.then(|| done(&id, Action::Download, download.digest.to_string())))
+        anyhow::Ok(is_new.then(|| log_done(&id, Action::Download, download.digest.to_string())))
     });
     Ok(try_join_all(fetched).await?.into_iter().flatten().collect())
 }
@@ -60,7 +60,7 @@ pub(super) async fn load(
         let id = ResourceId::new(Kind::Image, &image.name);
         let is_new = load_image(&image, None, fetcher, deadline).await;
         let is_new = is_new.with_context(|| id.to_string())?;
-        anyhow::Ok(is_new.then(|| done(&id, Action::Create, "in containerd".into())))
+        anyhow::Ok(is_new.then(|| log_done(&id, Action::Create, "in containerd".into())))
     });
     // An import that was cut short would leave its partial content in the machine image.
     let loaded = join_all(loads).await;
