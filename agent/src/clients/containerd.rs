@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use prost::Message;
 use tonic::Request;
 use tonic::metadata::MetadataValue;
 
-use super::grpc::LocalService;
+use super::grpc::{LocalService, reply_within};
 use crate::model::resource::ImageStore;
 use crate::net::Deadline;
 use crate::types::AbsolutePath;
@@ -69,12 +69,9 @@ impl Images {
         let namespace = MetadataValue::from_static(ImageStore::NAMESPACE);
         (request.metadata_mut()).insert("containerd-namespace", namespace);
         let path = format!("/containerd.services.images.v1.Images/{method}");
-        let call = tokio::time::timeout(timeout, self.0.unary(&path, request));
-        match deadline.wait("waiting for containerd", call).await? {
-            Ok(reply) => reply.map_err(|status| anyhow!("{}", status.message())),
-            Err(_) => Err(anyhow!("no answer in {timeout:?}")),
-        }
-        .with_context(|| format!("containerd's Images.{method} failed"))
+        let call = reply_within(timeout, self.0.unary(&path, request));
+        let reply = deadline.wait("waiting for containerd", call).await?;
+        reply.with_context(|| format!("containerd's Images.{method} failed"))
     }
 }
 

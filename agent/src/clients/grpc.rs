@@ -1,5 +1,8 @@
 //! Unary gRPC calls over a Unix socket.
 
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
 use hyper_util::rt::TokioIo;
 use prost::Message;
 use tokio::net::UnixStream;
@@ -38,5 +41,16 @@ impl LocalService {
         ready.map_err(|cause| Status::unavailable(cause.to_string()))?;
         let reply = grpc.unary(request, path, ProstCodec::default()).await?;
         Ok(reply.into_inner())
+    }
+}
+
+/// The reply of `call`, or else the server's message, or that it took too long.
+pub(super) async fn reply_within<Response>(
+    timeout: Duration,
+    call: impl Future<Output = Result<Response, Status>>,
+) -> Result<Response> {
+    match tokio::time::timeout(timeout, call).await {
+        Ok(reply) => reply.map_err(|status| anyhow!("{}", status.message())),
+        Err(_) => Err(anyhow!("no answer in {timeout:?}")),
     }
 }

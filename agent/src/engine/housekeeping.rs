@@ -9,10 +9,10 @@ use tokio::task::block_in_place;
 use super::execute::Executed;
 use super::kinds::{Verdict, certificate, entry, image, removal, unit};
 use super::plan::Plan;
-use super::releasing;
 use super::report::Outcome;
 use super::run::Run;
 use super::state::{Detail, Event};
+use super::tree;
 use crate::host::{account_expiry, capabilities, fs, reset_cleanup};
 use crate::model::resource::{Need, ResourceId, Spec};
 use crate::model::users;
@@ -118,7 +118,7 @@ pub async fn close(run: &Run) -> Result<()> {
         run.state.note([Event::ReloadPending(reloaded.is_err())]);
     }
     if !run.state.get().scratch.is_empty() {
-        tidied = block_in_place(|| releasing::remove_spare_dirs(run, &AbsolutePath::known("/")));
+        tidied = block_in_place(|| tree::remove_spare_dirs(run, &AbsolutePath::known("/")));
         run.state.note([Event::Swept]);
     }
     (block_in_place(|| run.state.close()).and(reloaded)).and(tidied)

@@ -12,8 +12,8 @@ use super::ownership::{self, Found};
 use super::reload::Unread;
 use super::run::Run;
 use super::state::{Event, Original, OwnedPath};
-use super::tree::{concerns_systemd, keep_doubtful, real_path};
-use crate::host::fs::{self};
+use super::tree::{concerns_systemd, keep_doubtful, real_path, remove_spare_dirs};
+use crate::host::fs;
 use crate::model::resource::ResourceId;
 use crate::stored::files::ORIGINALS;
 use crate::types::{AbsolutePath, Mode};
@@ -192,32 +192,4 @@ fn keep_original(run: &Run, path: &AbsolutePath, obstacle: &str) -> Result<()> {
         "the original of {path} cannot be put back ({obstacle}); it is kept as {copy}"
     ));
     fs::remove(&backup)
-}
-
-/// Removes the directories at or below `top` that nodeboot made, and that are now empty and unwanted.
-/// Unless they are in the way this waits for the run's end, since a download may be staged in one.
-pub fn remove_spare_dirs(run: &Run, top: &AbsolutePath) -> Result<()> {
-    let spare: Vec<_> = {
-        let state = run.state.get();
-        let is_unwanted =
-            |dir: &AbsolutePath| !state.paths.contains_key(dir) && run.resources.at(dir).is_none();
-        (state.dirs.range(top..))
-            .take_while(|dir| dir.as_str().starts_with(top.as_str()))
-            .filter(|dir| dir.is_within(top) && is_unwanted(dir))
-            .cloned()
-            .collect()
-    };
-    let (mut touched, mut events) = (BTreeSet::new(), Vec::new());
-    for dir in spare.into_iter().rev() {
-        let real = run.root.locate(&dir)?;
-        if fs::inspect(&real)?.is_some() {
-            if !fs::remove_if_empty(&real) {
-                continue;
-            }
-            touched.insert(fs::parent(&real).to_owned());
-        }
-        events.push(Event::Directory(dir, false));
-    }
-    fs::flush_dirs(touched)?;
-    run.state.commit(events)
 }

@@ -11,7 +11,6 @@ use anyhow::{Result, bail};
 use super::copies;
 use super::kinds::immutable;
 use super::ownership::{self, Found};
-use super::releasing::remove_spare_dirs;
 use super::reload::Unread;
 use super::run::Run;
 use super::state::{Detail, Event, Original, OwnedPath, Written};
@@ -285,6 +284,34 @@ pub fn keep_doubtful(run: &Run, path: &AbsolutePath, real: &Path) -> Result<()> 
     let copy = copies::keep(&run.root, path, real)?;
     log::info!("{path} may not be as nodeboot wrote it, so a copy is kept as {copy}");
     Ok(())
+}
+
+/// Removes the directories at or below `top` that nodeboot made, and that are now empty and unwanted.
+/// Unless they are in the way this waits for the run's end, since a download may be staged in one.
+pub fn remove_spare_dirs(run: &Run, top: &AbsolutePath) -> Result<()> {
+    let spare: Vec<_> = {
+        let state = run.state.get();
+        let is_unwanted =
+            |dir: &AbsolutePath| !state.paths.contains_key(dir) && run.resources.at(dir).is_none();
+        (state.dirs.range(top..))
+            .take_while(|dir| dir.as_str().starts_with(top.as_str()))
+            .filter(|dir| dir.is_within(top) && is_unwanted(dir))
+            .cloned()
+            .collect()
+    };
+    let (mut touched, mut events) = (BTreeSet::new(), Vec::new());
+    for dir in spare.into_iter().rev() {
+        let real = run.root.locate(&dir)?;
+        if fs::inspect(&real)?.is_some() {
+            if !fs::remove_if_empty(&real) {
+                continue;
+            }
+            touched.insert(fs::parent(&real).to_owned());
+        }
+        events.push(Event::Directory(dir, false));
+    }
+    fs::flush_dirs(touched)?;
+    run.state.commit(events)
 }
 
 fn carry_out(placings: &[Placing], reals: &[PathBuf]) -> Result<()> {

@@ -11,7 +11,7 @@ use tonic::Code;
 
 pub use messages::{PodSandbox, RuntimeCondition};
 
-use super::grpc::LocalService;
+use super::grpc::{LocalService, reply_within};
 use crate::logging;
 use crate::model::cni::Directories;
 use crate::net::Deadline;
@@ -98,7 +98,7 @@ impl Runtime {
             image: image.into(),
         });
         let asked = self.unary("ImageService/ImageStatus", ImageStatusRequest { image });
-        let response: ImageStatusResponse = tokio::time::timeout(TIMEOUT, asked).await??;
+        let response: ImageStatusResponse = reply_within(TIMEOUT, asked).await?;
         Ok(response.image.is_some())
     }
 
@@ -122,11 +122,8 @@ impl Runtime {
         timeout: Duration,
     ) -> Result<Response> {
         let path = format!("RuntimeService/{method}");
-        match tokio::time::timeout(timeout, self.unary(&path, request)).await {
-            Ok(reply) => reply.map_err(|status| anyhow!("{}", status.message())),
-            Err(_) => Err(anyhow!("no answer in {timeout:?}")),
-        }
-        .with_context(|| format!("containerd's {method} failed"))
+        let reply = reply_within(timeout, self.unary(&path, request)).await;
+        reply.with_context(|| format!("containerd's {method} failed"))
     }
 
     async fn unary<Response: Message + Default + 'static>(

@@ -142,9 +142,9 @@ pub async fn load(
     let found = listing.get(&*image.name);
     // Otherwise only its pin is missing.
     if found.and_then(|it| it.get(SOURCE_LABEL)) != Some(&source(image).to_string()) {
-        match (&image.archive, fetched) {
-            (None, _) => (Runtime::new(&image.store.socket).pull(&image.name, deadline)).await?,
-            (Some(archive), fetched) => {
+        match &image.archive {
+            None => (Runtime::new(&image.store.socket).pull(&image.name, deadline)).await?,
+            Some(archive) => {
                 let path = match fetched {
                     Some(path) => path,
                     None => cached(fetcher, image, archive).await?,
