@@ -15,7 +15,7 @@ use crate::guest::{Guest, Machine};
 use crate::host::run_dir::RunDir;
 use crate::mirror::Mirror;
 use crate::network::{Network, Subnet};
-use crate::payload::{Debian, Payload};
+use crate::payload::{Debian, KUBERNETES, Payload};
 use crate::process::isolated;
 
 /// A scenario's own threads, and the programs that it starts, are inside the lab's network at
@@ -119,6 +119,13 @@ impl Lab {
 
     pub fn guests(&self) -> Vec<Guest> {
         self.guests.lock().unwrap().clone()
+    }
+
+    /// The mirror's URL of one of Kubernetes's programs, and its hash.
+    pub fn kubernetes_download(&self, program: &str) -> Result<(String, String)> {
+        let path = format!("/release/v{KUBERNETES}/bin/linux/amd64/{program}");
+        let sha256 = files::sha256(self.payload.kubernetes(KUBERNETES)?.join(program))?;
+        Ok((self.mirror.url(&path), sha256))
     }
 
     /// A directory for the scenario's own files, removed when it ends.

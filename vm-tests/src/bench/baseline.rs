@@ -5,11 +5,10 @@ use serde_json::json;
 
 use super::table;
 use crate::agent::{LockedAsset, lock_file};
-use crate::files;
 use crate::guest::Guest;
 use crate::kubeadm;
 use crate::lab::Lab;
-use crate::payload::{Containerd, Image, KUBERNETES};
+use crate::payload::{Containerd, Image};
 
 pub const INSTALL: &str = include_str!("../../guest-files/install.sh");
 /// Installs the programs, starts containerd and loads the images.
@@ -28,9 +27,8 @@ pub fn node_list(lab: &Lab, images: &[Image]) -> Result<String> {
         lab.nodeboot(),
         &versions,
     )?)?);
-    let path = format!("/release/v{KUBERNETES}/bin/linux/amd64/kubeadm");
-    let sha256 = files::sha256(lab.payload.kubernetes(KUBERNETES)?.join("kubeadm"))?;
-    text += &format!("kubeadm {} {sha256}\n", lab.mirror.url(&path));
+    let (url, sha256) = lab.kubernetes_download("kubeadm")?;
+    text += &format!("kubeadm {url} {sha256}\n");
     for (index, image) in images.iter().enumerate() {
         let archive = lab.payload.image(*image)?;
         text += &format!("{index}.image {} {}\n", archive.url, archive.sha256);

@@ -10,8 +10,8 @@ use crate::guest::Guest;
 use crate::kops::ca::Pair;
 use crate::lab::Lab;
 use crate::payload::Containerd;
+use crate::scenarios::kops::BOOT_CONFIG;
 use crate::scenarios::kops::worker::{self, Cloud};
-use crate::scenarios::kops::{BOOT_CONFIG, kubectl_asset};
 
 const ROUNDS: usize = 7;
 /// The one package that the guest lacks.
@@ -24,7 +24,7 @@ pub fn run(lab: &Lab) -> Result<()> {
     // A worker has neither by default.
     (config["images"], config["Hooks"]) = (json!({}), json!([]));
     let cloud = Cloud::serve(guest, &config, Pair::ca("kubernetes")?, || false)?;
-    let (url, sha256) = kubectl_asset(lab)?;
+    let (url, sha256) = lab.kubernetes_download("kubectl")?;
     let kubectl = json!({"path": "/usr/local/bin/kubectl", "mode": "0755"});
     let assets = json!({
         "versions": lab.payload.versions(Containerd::V2)?,

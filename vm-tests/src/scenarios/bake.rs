@@ -5,6 +5,7 @@ use serde_json::json;
 
 use crate::agent::config_file;
 use crate::delivery::{checkout, locked_config, user_data, wait_until_applied};
+use crate::guest::Guest;
 use crate::kubeadm::{ControlPlane, Trust};
 use crate::lab::Lab;
 use crate::payload::{Containerd, Image};
@@ -38,14 +39,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             // A container has no cloud-init to wait for.
             guest.run("ln -s true /usr/bin/cloud-init; /root/bake nodeboot /run/config")?;
             guest.run("kubelet --version; test ! -e /etc/kubernetes; ! pgrep containerd")?;
-            let disk = json!({"disks": [{"name": "a", "device": "/dev/sdz", "path": "/var/lib/containerd"}]});
-        guest.write("/run/disk.yaml", config_file(&disk)?)?;
-        // A disk may hide the images. In a copy, since the guest's own directory is a mount point.
-        guest.run(
-            "mkdir -p /run/tree/{etc,var/lib}; cp -L /etc/os-release /run/tree/etc
-            cp -a /var/lib/containerd /run/tree/var/lib
-            nodeboot plan --cloud none --root /run/tree --config /run/disk.yaml",
-        )?;
+            expect_that_a_disk_may_hide_the_images(&guest)?;
             // The first boot has no archive to load an image from.
             for image in [Image::Pause, Image::Busybox] {
                 let hash = lab.payload.image(image)?.sha256;
@@ -85,4 +79,14 @@ pub fn run(lab: &Lab) -> Result<()> {
         ensure!(pinned.contains(&Image::Pause.name()), "pinned are {pinned}");
         Ok(())
     })
+}
+
+fn expect_that_a_disk_may_hide_the_images(guest: &Guest) -> Result<()> {
+    let disk = json!({"name": "a", "device": "/dev/sdz", "path": "/var/lib/containerd"});
+    guest.write("/run/disk.yaml", config_file(&json!({"disks": [disk]}))?)?;
+    // In a copy, since the guest's own directory is a mount point.
+    let plan = "mkdir -p /run/tree/{etc,var/lib}; cp -L /etc/os-release /run/tree/etc
+        cp -a /var/lib/containerd /run/tree/var/lib
+        nodeboot plan --cloud none --root /run/tree --config /run/disk.yaml";
+    guest.run(plan).map(drop)
 }

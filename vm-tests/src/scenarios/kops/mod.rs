@@ -32,20 +32,13 @@ fn prepare(lab: &Lab, guest: &Guest) -> Result<()> {
     guest.run("ln -s /opt/cni/bin /usr/lib/cni").map(drop)
 }
 
-/// Its URL and its hash.
-pub fn kubectl_asset(lab: &Lab) -> Result<(String, String)> {
-    let path = format!("/release/v{KUBERNETES}/bin/linux/amd64/kubectl");
-    let sha256 = files::sha256(lab.payload.kubernetes(KUBERNETES)?.join("kubectl"))?;
-    Ok((lab.mirror.url(&path), sha256))
-}
-
 /// What the node configs of all roles have. `images` are started through `/go-runner`.
 fn node_config(lab: &Lab, containerd: Containerd, images: &[Image]) -> Result<Value> {
     let versions = lab.payload.versions(containerd)?;
     let locked =
         LockedAsset::parse_all(&lock_file(lab.nodeboot(), &json!({"versions": versions}))?)?;
     let mut assets = Vec::from_iter(locked.iter().map(|it| format!("{}@{}", it.sha256, it.url)));
-    let (url, kubectl) = kubectl_asset(lab)?;
+    let (url, kubectl) = lab.kubernetes_download("kubectl")?;
     assets.push(format!("{kubectl}@{url}"));
 
     let plain = [Image::Pause, Image::Busybox].map(|it| lab.payload.image(it));

@@ -25,6 +25,8 @@ pub fn run(lab: &Lab) -> Result<()> {
     volumes.iter().try_for_each(blank)?;
     let options = VmOptions {
         volumes: volumes.to_vec(),
+        // With two, QEMU 7.2 can fail an assertion while the firmware maps the disks at a reboot.
+        has_one_processor: true,
         ..VmOptions::default()
     };
     let vm = &lab.vm("vm", options)?;
