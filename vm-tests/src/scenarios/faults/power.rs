@@ -43,10 +43,13 @@ use Moment::{At, Downloading, SoonAfter};
 /// ext4 commits every 5 s, and writes content back after 30 s.
 const COMMIT: Duration = Duration::from_secs(6);
 
+/// What kubelet logs once it has a certificate that it asked for itself. It does not flush that.
+const KUBELET_HAS_ASKED: &str = "Certificate rotation detected";
+
 /// Each round's moment in the bootstrap, and in the upgrade.
 #[rustfmt::skip]
 const ROUNDS: [(Moment, Moment); 10] = [
-    (SoonAfter("Certificate rotation detected"), At("update asset:kubelet")),
+    (SoonAfter(KUBELET_HAS_ASKED), At("update asset:kubelet")),
     (At("tmpmounts-containerd"), At("update asset:containerd")),
     (SoonAfter("Started kubelet.service"), At("Stopping containerd.service")),
     (At("create image:"), At("Stopping kubelet.service")),
@@ -70,9 +73,18 @@ impl std::fmt::Display for Moment {
 
 /// A worker's config with its downloads locked, and what its Node should then report.
 struct Release {
-    config: String,
+    config: Value,
     kubernetes: &'static str,
     containerd: String,
+}
+
+impl Release {
+    /// With this flag, nodeboot leaves the first certificate to kubelet.
+    fn where_kubelet_asks(&self) -> Value {
+        let mut config = self.config.clone();
+        config["kubelet"]["flags"]["cert-dir"] = "/var/lib/kubelet/pki".into();
+        config
+    }
 }
 
 struct Worker<'a> {
@@ -107,7 +119,10 @@ pub fn run(lab: &Lab) -> Result<()> {
         lab.step(
             &format!("{round}: a bootstrap is cut {in_bootstrap}"),
             || {
-                worker.configure(&old)?;
+                match in_bootstrap {
+                    SoonAfter(KUBELET_HAS_ASKED) => worker.configure(&old.where_kubelet_asks())?,
+                    _ => worker.configure(&old.config)?,
+                }
                 worker
                     .vm
                     .run(&format!("mv {CONFIG}.next {CONFIG}/node.yaml; sync"))?;
@@ -117,7 +132,7 @@ pub fn run(lab: &Lab) -> Result<()> {
             },
         )?;
         lab.step(&format!("{round}: an upgrade is cut {in_upgrade}"), || {
-            worker.configure(&new)?;
+            worker.configure(&new.config)?;
             let publish =
                 format!("sync {CONFIG}.next; mv {CONFIG}.next {CONFIG}/node.yaml; sync {CONFIG}");
             worker.cut(&publish, in_upgrade)?;
@@ -143,7 +158,7 @@ impl Worker<'_> {
         let assets = config["assets"].as_array_mut().context("no assets")?;
         assets.push(self.few_plugins()?);
         Ok(Release {
-            config: config_file(&config)?,
+            config,
             kubernetes,
             containerd: lab.payload.runtime(containerd)?.containerd,
         })
@@ -165,8 +180,9 @@ impl Worker<'_> {
     }
 
     /// Puts the config beside the directory that nodeboot reads.
-    fn configure(&self, release: &Release) -> Result<()> {
-        self.vm.write(&format!("{CONFIG}.next"), &release.config)?;
+    fn configure(&self, config: &Value) -> Result<()> {
+        self.vm
+            .write(&format!("{CONFIG}.next"), config_file(config)?)?;
         self.vm.run(&format!("mkdir -p {CONFIG}")).map(drop)
     }
 
