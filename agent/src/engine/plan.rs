@@ -79,11 +79,11 @@ pub async fn make(run: &Run, selected: &[bool]) -> Result<Plan> {
     };
     let chosen = || (run.resources.iter().enumerate()).filter(|(index, _)| selected[*index]);
 
+    observe_packages(run, chosen(), &mut plan.verdicts).await;
     block_in_place(|| {
         let mut observer = Observer::default();
-        for (index, resource) in chosen()
-            .filter(|(_, r)| !matches!(r.id.kind, Kind::Unit | Kind::Image | Kind::Immutable))
-        {
+        let apart = [Kind::Package, Kind::Unit, Kind::Image, Kind::Immutable];
+        for (index, resource) in chosen().filter(|(_, it)| !apart.contains(&it.id.kind)) {
             let verdict = observer.observe(run, resource);
             plan.verdicts[index] = verdict.unwrap_or_else(Verdict::Broken);
         }
@@ -129,38 +129,50 @@ pub async fn make(run: &Run, selected: &[bool]) -> Result<Plan> {
     Ok(plan)
 }
 
+/// The database is read once, and only if there is a package.
+async fn observe_packages(
+    run: &Run,
+    chosen: impl Iterator<Item = (usize, &Resource)>,
+    verdicts: &mut [Verdict],
+) {
+    let mut database = None;
+    for (index, resource) in chosen {
+        let Spec::Package(spec) = &resource.spec else {
+            continue;
+        };
+        let read = match &mut database {
+            Some(read) => read,
+            unread => unread.insert(Database::read(&run.root, run.deadline).await),
+        };
+        let verdict = match read {
+            Ok(database) => block_in_place(|| package::observe(run, resource, spec, database)),
+            Err(cause) => Err(anyhow!("{cause:#}")),
+        };
+        verdicts[index] = verdict.unwrap_or_else(Verdict::Broken);
+    }
+}
+
 /// What several resources need to know, read once.
 #[derive(Default)]
 struct Observer {
-    packages: Option<Database>,
     boot_sysctls: Option<HashMap<crate::config::kernel::SysctlKey, host::kernel::BootSetting>>,
     modules_pending: bool,
     changing_sysctls: BTreeSet<ResourceId>,
 }
 
-fn once<T>(slot: &mut Option<T>, read: impl FnOnce() -> Result<T>) -> Result<&T> {
-    Ok(match slot {
-        Some(value) => value,
-        None => slot.insert(read()?),
-    })
-}
-
 impl Observer {
     fn observe(&mut self, run: &Run, resource: &Resource) -> Result<Verdict> {
         if let Spec::Sysctl(sysctl) = &resource.spec {
-            let at_boot = once(&mut self.boot_sysctls, || {
-                host::kernel::boot_sysctls(&run.root)
-            })?;
+            let at_boot = match &mut self.boot_sysctls {
+                Some(read) => read,
+                unread => unread.insert(host::kernel::boot_sysctls(&run.root)?),
+            };
             kernel::warn_if_overridden(run, sysctl, at_boot);
         }
         match &resource.spec {
             Spec::Entry(spec) if hosts::differs_only_in_block(run, spec)? => Ok(Verdict::Unchanged),
             Spec::Entry(spec) => entry::observe(run, resource, spec),
             Spec::Asset(spec) => asset::observe(run, resource, spec),
-            Spec::Package(spec) => {
-                let database = once(&mut self.packages, || Database::read(&run.root))?;
-                package::observe(run, resource, spec, database)
-            }
             Spec::PinnedCa(spec) => certificate::observe_ca(run, resource, spec),
             Spec::Certificate(spec) => certificate::observe(run, resource, spec),
             Spec::HostsBlock(entries) => hosts::observe(run, resource, entries),
@@ -185,9 +197,11 @@ impl Observer {
                 Ok(verdict)
             }
             Spec::SwapOff => kernel::observe_swap(resource),
-            Spec::Barrier(_) | Spec::Unit(_) | Spec::Image(_) | Spec::Immutable(_) => {
-                Ok(Verdict::Unchanged)
-            }
+            Spec::Barrier(_)
+            | Spec::Package(_)
+            | Spec::Unit(_)
+            | Spec::Image(_)
+            | Spec::Immutable(_) => Ok(Verdict::Unchanged),
         }
     }
 }

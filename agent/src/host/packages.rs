@@ -28,9 +28,9 @@ pub enum Database {
 }
 
 impl Database {
-    pub fn read(root: &Root) -> Result<Self> {
+    pub async fn read(root: &Root, deadline: Deadline) -> Result<Self> {
         match uses_rpm(root)? {
-            true => rpm::Database::read(root).map(Self::Rpm),
+            true => rpm::Database::read(root, deadline).await.map(Self::Rpm),
             false => dpkg::Database::read(root).map(Self::Dpkg),
         }
     }

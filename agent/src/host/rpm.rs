@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::Root;
 use super::command::{self, command};
@@ -34,19 +34,14 @@ pub struct Database {
 
 impl Database {
     /// Under `--root` the database counts as empty, since the machine that runs nodeboot may lack rpm.
-    pub fn read(root: &Root) -> Result<Self> {
+    pub async fn read(root: &Root, deadline: Deadline) -> Result<Self> {
         if !root.is_live() {
             return Ok(Self::default());
         }
         let mut rpm = command("rpm");
         rpm.args(["--query", "--all", "--nodigest", "--nosignature"]);
         rpm.args(["--queryformat", FORMAT]);
-        let output = rpm.as_std_mut().output().context("cannot run rpm")?;
-        ensure!(
-            output.status.success(),
-            command::describe_failure(&rpm, &output)
-        );
-        Ok(Self::parse(&String::from_utf8_lossy(&output.stdout)))
+        Ok(Self::parse(&command::run(&mut rpm, deadline).await?))
     }
 
     pub fn parse(listing: &str) -> Self {

@@ -72,7 +72,7 @@ pub async fn apply(run: &Run, packages: &[(&Resource, &Package, Option<PathBuf>)
     }
     let _guard = run.package_lock.lock().await;
     let manager = Manager::new(run.sources.cloud.http.proxies()?, run.deadline)?;
-    let database = Database::read(&run.root)?;
+    let database = Database::read(&run.root, run.deadline).await?;
     let missing: Vec<_> = (packages.iter())
         .filter(|(resource, package, _)| !is_installed(run, resource, package, &database))
         .collect();
@@ -108,7 +108,7 @@ pub async fn apply(run: &Run, packages: &[(&Resource, &Package, Option<PathBuf>)
     manager.install(&targets).await?;
     run.state.commit(records)?;
 
-    let database = Database::read(&run.root)?;
+    let database = Database::read(&run.root, run.deadline).await?;
     for (resource, package, _) in missing {
         ensure!(
             is_installed(run, resource, package, &database),

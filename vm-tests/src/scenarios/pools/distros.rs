@@ -101,6 +101,15 @@ fn with_dnf(lab: &Lab) -> Result<()> {
         },
     )?;
 
+    lab.step("an rpm that hangs does not outlast the timeout", || {
+        let rpm = "/usr/local/bin/rpm";
+        guest.write(rpm, "#!/bin/sh\nexec sleep 60\n")?;
+        guest.run(&format!("chmod +x {rpm}"))?;
+        let outcome = guest.try_apply_for(&with(json!(["tool=1"])), 2)?;
+        guest.run(&format!("rm {rpm}"))?;
+        outcome.expect_error(&["package:tool", "timed out waiting for rpm"])
+    })?;
+
     lab.step("an .rpm file is installed only by its right hash", || {
         build(guest, "loose", 3, "Requires: library")?;
         let path = "/loose.rpm";
