@@ -57,15 +57,17 @@ impl Address {
         format!("52:54:00:00:{:02x}:{:02x}", self.1 as u8, self.0)
     }
 
-    /// The systemd-networkd file that gives a guest this address.
+    /// The systemd-networkd file that gives a guest this address. Unless the IPv6 address itself
+    /// is exempt from duplicate detection, the kernel keeps it tentative for up to a second.
     pub(crate) fn networkd_config(self) -> String {
         format!(
-            "[Match]\nName=eth0\n\n[Network]\nAddress={}/24\nAddress={}/64\nGateway={}\nGateway={}\n\
-             IPv6AcceptRA=no\nIPv6DuplicateAddressDetection=0\n",
+            "[Match]\nName=eth0\n\n[Network]\nAddress={}/24\nGateway={}\nGateway={}\n\
+             IPv6AcceptRA=no\nIPv6DuplicateAddressDetection=0\n\n\
+             [Address]\nAddress={}/64\nDuplicateAddressDetection=none\n",
             self.v4(),
-            self.v6(),
             self.1.gateway().v4(),
-            self.1.gateway().v6()
+            self.1.gateway().v6(),
+            self.v6()
         )
     }
 }

@@ -11,6 +11,7 @@ use crate::process::{Run, isolated};
 pub fn run(lab: &Lab) -> Result<()> {
     let (a, b) = lab.step("two guests boot, with no failed unit", || {
         let (a, b) = (lab.boot("a")?, lab.boot("b")?);
+        b.expect("ip -6 address show scope global tentative", "")?;
         a.expect("systemctl is-system-running --wait; hostname", "running\na")?;
         ensure!(
             a.read("/etc/machine-id")? != b.read("/etc/machine-id")?,
